@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.25)
+project(secateur VERSION 0.0.1 LANGUAGES CXX
+        DESCRIPTION "Pruning of neural networks at the speed of memory")
+
+option(SECATEUR_BUILD_TESTS "Build the tests (needs doctest and nlohmann/json)" OFF)
+option(SECATEUR_BUILD_BENCH "Build the benchmarks (needs Google Benchmark)" OFF)
+option(SECATEUR_BUILD_EXAMPLES "Build the secateur command (needs CLI11 and nlohmann/json)" OFF)
+option(SECATEUR_ENABLE_CUDA "Build the CUDA sources among those (needs nvcc)" OFF)
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+add_library(secateur INTERFACE)
+add_library(secateur::secateur ALIAS secateur)
+target_compile_features(secateur INTERFACE cxx_std_20)
+target_link_libraries(secateur INTERFACE Threads::Threads)
+target_include_directories(secateur INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
+set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/secateur)
+install(DIRECTORY include/secateur TYPE INCLUDE)
+install(FILES LICENSE TYPE DOC)
+install(TARGETS secateur EXPORT secateur-targets)
+install(EXPORT secateur-targets NAMESPACE secateur:: DESTINATION ${package_dir})
+file(CONFIGURE OUTPUT secateur-config.cmake @ONLY CONTENT [[
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+include(${CMAKE_CURRENT_LIST_DIR}/secateur-targets.cmake)
+]])
+write_basic_package_version_file(secateur-config-version.cmake
+  COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
+install(FILES ${PROJECT_BINARY_DIR}/secateur-config.cmake
+              ${PROJECT_BINARY_DIR}/secateur-config-version.cmake DESTINATION ${package_dir})
+
+if(SECATEUR_ENABLE_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 90)
+  endif()
+  enable_language(CUDA)
+endif()
+
+# The rest concerns only the project's own programs.
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+if(SECATEUR_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(SECATEUR_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(SECATEUR_BUILD_BENCH)
+  add_subdirectory(bench)
+endif()

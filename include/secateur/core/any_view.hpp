@@ -1,0 +1,154 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "secateur/core/tensor_view.hpp"
+
+namespace SECATEUR_NAMESPACE {
+
+/// A view whose element type and constness are run-time values, so that one range can mix them.
+/// A view made from a const pointer is read-only. Host data may have any alignment.
+template <memory_space Space = host>
+class any_view : public detail::layout {
+ public:
+  using space_type = Space;
+
+  template <floating T>
+  any_view(const tensor_view<T, Space>& view)
+      : any_view(view.space(), view.data(), dtype_of<T>, view.shape(), view.strides()) {}
+
+  template <class T>
+  any_view(Space space, T* data, secateur::dtype type, const secateur::shape& extents,
+           const secateur::strides& steps)
+      : layout(extents, steps),
+        data_(static_cast<const std::byte*>(static_cast<const void*>(data))),
+        dtype_(type),
+        writable_(!std::is_const_v<T>),
+        space_(space) {
+    require_data(data);
+  }
+  template <class T>
+  any_view(Space space, T* data, secateur::dtype type, const secateur::shape& extents)
+      : any_view(space, data, type, extents, secateur::strides::row_major(extents)) {}
+  template <class T>
+  any_view(T* data, secateur::dtype type, const secateur::shape& extents,
+           const secateur::strides& steps)
+      : any_view(Space{}, data, type, extents, steps) {}
+  template <class T>
+  any_view(T* data, secateur::dtype type, const secateur::shape& extents)
+      : any_view(Space{}, data, type, extents) {}
+
+  [[nodiscard]] SECATEUR_HD const std::byte* data() const { return data_; }
+  [[nodiscard]] SECATEUR_HD secateur::dtype dtype() const { return dtype_; }
+  [[nodiscard]] SECATEUR_HD bool is_writable() const { return writable_; }
+  [[nodiscard]] SECATEUR_HD Space space() const { return space_; }
+
+  /// `data()`, to write through. An error if the view is read-only.
+  [[nodiscard]] std::byte* writable_data() const {
+    if (!writable_) {
+      detail::fail("cannot write to a read-only view of shape ", shape());
+    }
+    return const_cast<std::byte*>(data_);
+  }
+
+  /// The value of the element with this row-major index. Unchecked.
+  SECATEUR_HD double operator[](std::int64_t index) const {
+    const std::byte* address = data_ + offset(index) * size_of(dtype_);
+    switch (dtype_) {
+      case secateur::dtype::float16:
+        return detail::load<half>(address);
+      case secateur::dtype::bfloat16:
+        return detail::load<bfloat16>(address);
+      case secateur::dtype::float32:
+        return detail::load<float>(address);
+      case secateur::dtype::float64:
+        break;
+    }
+    return detail::load<double>(address);
+  }
+
+  /// The typed view. An error if T is another type, drops const, or needs more alignment.
+  template <floating T>
+  [[nodiscard]] tensor_view<T, Space> as() const {
+    if (dtype_ != dtype_of<T>) {
+      detail::fail("a view of ", dtype_, " cannot be read as ", dtype_of<T>);
+    }
+    if (reinterpret_cast<std::uintptr_t>(data_) % alignof(T) != 0) {
+      detail::fail("the data is not aligned for ", dtype_, "; use it as an any_view");
+    }
+    if constexpr (std::is_const_v<T>) {
+      return {space_, reinterpret_cast<T*>(data_), shape(), strides()};
+    } else {
+      return {space_, reinterpret_cast<T*>(writable_data()), shape(), strides()};
+    }
+  }
+
+ private:
+  const std::byte* data_;
+  secateur::dtype dtype_;
+  bool writable_;
+  Space space_;
+};
+
+template <class T>
+any_view(T*, dtype, const shape&) -> any_view<host>;
+template <class T>
+any_view(T*, dtype, const shape&, const strides&) -> any_view<host>;
+
+/// An `any_view`, or a `tensor_view` of a `floating` type.
+template <class View>
+concept floating_view = std::is_convertible_v<const View&, any_view<typename View::space_type>>;
+
+namespace detail {
+
+/// The element type of a view, or void if it is known only at run time.
+template <class View>
+struct static_element {
+  using type = void;
+};
+template <class T, class Space>
+struct static_element<tensor_view<T, Space>> {
+  using type = std::remove_const_t<T>;
+};
+
+/// Checks that a view can take a result, and erases its type.
+template <floating_view View>
+any_view<typename View::space_type> as_output(const View& view) {
+  if constexpr (requires { typename View::element_type; }) {
+    static_assert(!std::is_const_v<typename View::element_type>,
+                  "secateur: cannot write to a view of const elements");
+  }
+  const any_view<typename View::space_type> output = view;
+  static_cast<void>(output.writable_data());
+  require_distinct_elements(output);
+  return output;
+}
+
+/// An element-wise pass may write over its input, or elsewhere, but not over a shifted or transposed
+/// image of it. Views with gaps may interleave, so only those without gaps can be judged.
+template <class Space>
+void require_same_or_apart(const any_view<Space>& input, const any_view<Space>& output) {
+  if (input.size() == 0) {
+    return;
+  }
+  bool same = input.data() == output.data();
+  for (int axis = 0; axis < input.rank(); ++axis) {
+    same = same && (input.extent(axis) == 1 || input.stride(axis) == output.stride(axis));
+  }
+  const offset_range in = offsets_of(input);
+  const offset_range out = offsets_of(output);
+  const auto address = [](const any_view<Space>& view, std::int64_t offset) {
+    return reinterpret_cast<std::uintptr_t>(view.data() + offset * size_of(view.dtype()));
+  };
+  const bool dense = in.last - in.first == input.size() && out.last - out.first == output.size();
+  if (!same && (dense || input.data() == output.data()) &&
+      address(input, in.first) < address(output, out.last) &&
+      address(output, out.first) < address(input, in.last)) {
+    fail("the output overlaps the input without being the same view");
+  }
+}
+
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <bit>
+
+/// Marks a function, such as the call operator of a score functor, that runs on host and device.
+#ifdef __CUDACC__
+#define SECATEUR_HD __host__ __device__
+#else
+#define SECATEUR_HD
+#endif
+
+// A kernel body takes on the instruction set of its caller only if it is inlined there.
+#ifdef __GNUC__
+#define SECATEUR_INLINE [[gnu::always_inline]] inline
+#else
+#define SECATEUR_INLINE inline
+#endif
+
+// An array of vectors stays in registers only if the loops over it are unrolled.
+#if defined(__GNUC__) && !defined(__CUDACC__)
+#define SECATEUR_UNROLL _Pragma("GCC unroll 16")
+#else
+#define SECATEUR_UNROLL
+#endif
+
+// The linker keeps one copy of each inline function. These two namespaces stop it from handing a
+// copy that throws to code built without exceptions, or a kernel built with -mavx512f to code that
+// must run anywhere. Public types stay outside the second, so such files can still share them.
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+#define SECATEUR_NAMESPACE secateur
+#else
+#define SECATEUR_NAMESPACE secateur::inline no_exceptions
+#endif
+
+#if defined(__AVX512VBMI2__)
+#define SECATEUR_BASELINE for_avx512_vbmi2
+#elif defined(__AVX512BW__)
+#define SECATEUR_BASELINE for_avx512_bw
+#elif defined(__AVX512F__)
+#define SECATEUR_BASELINE for_avx512
+#elif defined(__AVX2__)
+#define SECATEUR_BASELINE for_avx2
+#elif defined(__AVX__)
+#define SECATEUR_BASELINE for_avx
+#elif defined(__SSE4_1__)
+#define SECATEUR_BASELINE for_sse4
+#elif defined(__ARM_FEATURE_SVE)
+#define SECATEUR_BASELINE for_sve
+#else
+#define SECATEUR_BASELINE for_any_cpu
+#endif
+
+static_assert(std::endian::native == std::endian::little, "secateur needs a little-endian target");

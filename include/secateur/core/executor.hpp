@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "secateur/core/space.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+template <class T>
+inline constexpr bool is_executor = false;
+
+inline namespace SECATEUR_BASELINE {
+
+/// The primitives that the front end asks of an executor. cpu/backend.hpp states each contract.
+template <class Executor>
+struct backend;
+
+}  // namespace SECATEUR_BASELINE
+
+/// The bits that a selection reads and writes for one tensor, in whole words.
+struct selection_bits {
+  std::int64_t elements = 0;
+  std::int64_t units = 0;
+  const std::uint64_t* kept_elements = nullptr;  ///< When tightening: the mask so far.
+  const std::uint64_t* kept_units = nullptr;     ///< When tightening: units with a kept element.
+  std::uint64_t* result = nullptr;               ///< One bit for each unit; 1 is keep.
+};
+
+}  // namespace detail
+
+/// Runs the library's calls on the memory of one space.
+template <class T>
+concept executor = detail::is_executor<T>;
+
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+#include <utility>
+#include <variant>
+
+#include "secateur/core/any_view.hpp"
+#include "secateur/core/order_key.hpp"
+#include "secateur/core/unit.hpp"
+
+// A field says how to compute one score for each unit, in one of the three forms that executors
+// know. Criteria build fields from functors; executors supply the loops.
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+/// |x|. Executors know this functor, and take its keys straight from the stored bits.
+struct magnitude {
+  template <class Real>
+  SECATEUR_HD constexpr Real operator()(Real value) const {
+    return bit_cast<Real>(bit_cast<bits_of<Real>>(value) & highest_key<bits_of<Real>>);
+  }
+};
+
+struct unchanged {
+  template <class Real>
+  SECATEUR_HD constexpr Real operator()(Real value) const {
+    return value;
+  }
+};
+
+/// The compile-time form of common_dtype; void stands for a type known only at run time.
+template <class First, class... Rest>
+using common_element = std::conditional_t<
+    (std::is_same_v<First, Rest> && ...), First,
+    std::conditional_t<(std::is_void_v<First> || ... || std::is_void_v<Rest>), void,
+                       std::conditional_t<(std::is_same_v<First, double> || ... ||
+                                           std::is_same_v<Rest, double>),
+                                          double, float>>>;
+
+/// The tensors that a functor reads, all of one shape. Kernels read them all as one element type.
+template <class Space, class Element, std::size_t Count>
+struct operands {
+  using space_type = Space;
+  using element_type = Element;
+  static constexpr std::size_t count = Count;
+
+  any_view<Space> views[Count];
+
+  [[nodiscard]] dtype element() const {
+    dtype common = views[0].dtype();
+    for (const auto& view : views) {
+      common = common_dtype(common, view.dtype());
+    }
+    return common;
+  }
+};
+
+template <class First, class... Rest>
+using operands_of = operands<typename First::space_type,
+                             common_element<typename static_element<First>::type,
+                                            typename static_element<Rest>::type...>,
+                             1 + sizeof...(Rest)>;
+
+template <class First, class... Rest>
+operands_of<First, Rest...> make_operands(const First& first, const Rest&... rest) {
+  if constexpr (require_same_space<First, Rest...>()) {
+    (require_same_shape("the weight", first.shape(), "its gradient or other input", rest.shape()),
+     ...);
+    return {{first, rest...}};
+  } else {
+    std::abort();
+  }
+}
+
+/// Score i is finish(rank(operands[i]...)). `finish` must keep the order, so a selection among
+/// fields of this one type can leave it out.
+template <class Operands, class Rank, class Finish = unchanged>
+struct mapped_field {
+  Operands inputs;
+  Rank rank;
+  Finish finish = {};
+};
+
+/// The score of a unit is finish(sum of term(operands[i]...) over its elements), in double.
+template <class Operands, class Term, class Finish = unchanged>
+struct summed_field {
+  Operands inputs;
+  tiling units;
+  Term term;
+  Finish finish = {};
+};
+
+/// The score of a channel is the sum of its Euclidean distances to the surviving channels.
+template <class Space>
+struct distance_field {
+  any_view<Space> input;
+  axis_split channels;
+};
+
+/// A criterion that picks its form at run time holds a variant of fields.
+template <class Field, class Visitor>
+decltype(auto) visit_field(const Field& field, Visitor&& visit) {
+  return visit(field);
+}
+template <class... Fields, class Visitor>
+decltype(auto) visit_field(const std::variant<Fields...>& field, Visitor&& visit) {
+  return std::visit(std::forward<Visitor>(visit), field);
+}
+
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "secateur/cpu/instruction_set.hpp"
+#include "secateur/cpu/simd/avx2.hpp"
+#include "secateur/cpu/simd/avx512.hpp"
+#include "secateur/cpu/simd/neon.hpp"
+#include "secateur/cpu/simd/portable.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+/// Calls `kernel(isa)` compiled for `set`. What the kernel calls must be SECATEUR_INLINE or small,
+/// and should take its arguments by value, so that stores cannot seem to change them.
+template <class Kernel>
+auto dispatch([[maybe_unused]] instruction_set set, const Kernel& kernel) {
+#if defined(__GNUC__) && defined(__x86_64__)
+  if (set == instruction_set::avx512) {
+    return avx512::enter(kernel);
+  }
+  if (set == instruction_set::avx2) {
+    return avx2::enter(kernel);
+  }
+#elif defined(__GNUC__) && defined(__aarch64__)
+  if (set == instruction_set::neon) {
+    return neon::enter(kernel);
+  }
+#endif
+  return portable::enter(kernel);
+}
+
+template <class Isa, class Key>
+using block_of = typename Isa::template block<Key>;
+
+/// How far ahead of its loads a streaming kernel prefetches. Hardware prefetchers stop at each page.
+inline constexpr std::int64_t stream_distance = 4096;
+
+/// Asks for `Bytes` bytes from `data + distance` on, which need not be valid memory.
+template <std::size_t Bytes, int Locality = 3>
+SECATEUR_INLINE void prefetch([[maybe_unused]] const void* data,
+                              [[maybe_unused]] std::int64_t distance = stream_distance) {
+#ifdef __GNUC__
+  const auto address = reinterpret_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(distance);
+  SECATEUR_UNROLL
+  for (std::size_t line = 0; line < Bytes; line += 64) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the tensor.
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, Locality);
+  }
+#endif
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

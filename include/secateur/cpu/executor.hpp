@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <memory_resource>
+#include <utility>
+
+#include "secateur/core/executor.hpp"
+#include "secateur/cpu/instruction_set.hpp"
+#include "secateur/cpu/scratch.hpp"
+#include "secateur/cpu/thread_pool.hpp"
+
+namespace SECATEUR_NAMESPACE {
+
+struct cpu_options {
+  /// How many threads share a call, the caller's included. 0 means every core the process may use.
+  int threads = 0;
+  /// The kernels to run. An error if `is_supported` says no.
+  instruction_set instructions = best_instruction_set();
+  /// The host's own pool, in place of threads of the executor's. It must call `task(i)` once for
+  /// each i in [0, count), in any order and on any threads, and return when all have returned.
+  std::function<void(int count, cpu_task task)> pool = {};
+  /// Where scratch comes from; null means new and delete. It must outlive the executor.
+  std::pmr::memory_resource* memory = nullptr;
+};
+
+namespace detail {
+
+/// Sizes that decide which path runs. No result depends on them; tests shrink them to reach every
+/// path with small inputs.
+struct cpu_tuning {
+  std::int64_t task_elements = 1 << 15;  ///< The least work worth handing to another thread.
+  std::int64_t cached_keys = 1 << 16;    ///< Up to here, a selection holds all its keys at once.
+  std::int64_t spare_band = 1 << 16;     ///< Band entries beyond those that grow with the input.
+  double standard_errors = 4;            ///< Half the width of the band around the sampled cut.
+};
+
+struct cpu_access;
+
+struct cpu_state {
+  explicit cpu_state(cpu_options given)
+      : options(std::move(given)),
+        scratch(options.memory != nullptr ? options.memory : std::pmr::new_delete_resource()) {}
+
+  cpu_options options;
+  cpu_tuning tuning;
+  std::int64_t fallbacks = 0;  ///< Selections that the sample did not settle.
+  scratch_stack scratch;
+  thread_pool pool;
+};
+
+}  // namespace detail
+
+/// Runs calls on host memory, and owns the threads and scratch that they reuse. Calls return when
+/// their work is done. One executor serves one calling thread at a time; make one for each.
+class cpu {
+ public:
+  using space_type = host;
+  static constexpr int max_threads = 4096;
+
+  cpu() : cpu(cpu_options{}) {}
+  explicit cpu(cpu_options options) {
+    if (options.threads < 0 || options.threads > max_threads) {
+      detail::fail("cpu: threads is ", options.threads, " but must be in [0, ", max_threads, "]");
+    }
+    if (!is_supported(options.instructions)) {
+      detail::fail("cpu: this machine cannot run ", options.instructions, " kernels; its best is ",
+                   best_instruction_set());
+    }
+    if (options.threads == 0) {
+      options.threads = detail::usable_cores();
+    }
+    state_ = std::make_unique<detail::cpu_state>(std::move(options));
+    if (!state_->options.pool) {
+      state_->pool.start(threads() - 1);
+    }
+  }
+
+  [[nodiscard]] int threads() const { return state_->options.threads; }
+  [[nodiscard]] instruction_set instructions() const { return state_->options.instructions; }
+  [[nodiscard]] static host space() { return {}; }
+
+  /// Does nothing, as no call is ever pending. Code written for any executor can call it.
+  void wait() const {}
+
+  /// The bytes of scratch that the executor holds for reuse.
+  [[nodiscard]] std::size_t scratch_held() const { return state_->scratch.bytes(); }
+  /// Gives that scratch back.
+  void release_scratch() { state_->scratch.release(); }
+
+ private:
+  friend struct detail::cpu_access;
+
+  std::unique_ptr<detail::cpu_state> state_;
+};
+
+namespace detail {
+
+template <>
+inline constexpr bool is_executor<cpu> = true;
+
+struct cpu_access {
+  static cpu_state& state(cpu& ex) { return *ex.state_; }
+};
+
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

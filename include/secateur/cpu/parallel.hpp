@@ -1,0 +1,134 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <type_traits>
+
+#include "secateur/core/shape.hpp"
+#include "secateur/cpu/executor.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+inline const cpu_tuning& tuning_of(cpu& ex) { return cpu_access::state(ex).tuning; }
+
+constexpr std::int64_t round_up(std::int64_t count, std::int64_t step) {
+  return ceil_div(count, step) * step;
+}
+
+/// Uninitialised arrays from the executor's scratch, given back at the end of the scope.
+class scratch_scope {
+ public:
+  explicit scratch_scope(cpu& ex)
+      : stack_(cpu_access::state(ex).scratch), depth_(stack_.depth()) {}
+  scratch_scope(const scratch_scope&) = delete;
+  scratch_scope& operator=(const scratch_scope&) = delete;
+  ~scratch_scope() { stack_.unwind_to(depth_); }
+
+  template <class T>
+  T* take(std::int64_t count) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    return static_cast<T*>(stack_.push(static_cast<std::size_t>(count) * sizeof(T)));
+  }
+  template <class T>
+  T* take_on_host(std::int64_t count) {
+    return take<T>(count);
+  }
+
+ private:
+  scratch_stack& stack_;
+  int depth_;
+};
+
+/// Items of work, and how they are shared out.
+struct work_split {
+  /// `item_elements` says how much work one item is.
+  work_split(cpu& ex, std::int64_t item_count, std::int64_t item_elements)
+      : items(item_count),
+        grain(ceil_div(tuning_of(ex).task_elements, std::max<std::int64_t>(item_elements, 1))),
+        workers(static_cast<int>(std::clamp<std::int64_t>(items / grain, 1, ex.threads()))) {}
+
+  std::int64_t items;
+  std::int64_t grain;
+  int workers;
+};
+
+using range_function = void (*)(const void* body, int worker, std::int64_t first, std::int64_t last);
+
+inline void run_ranges(cpu& ex, const work_split& work, const void* body, range_function call) {
+  std::atomic<std::int64_t> next = 0;
+  // Long ranges first, as each start breaks a prefetch stream; short ones even out the finish.
+  const auto take_ranges = [&](int worker) {
+    for (std::int64_t first = next; first < work.items;) {
+      const std::int64_t share = (work.items - first) / (2 * std::int64_t{work.workers});
+      const std::int64_t last = std::min(work.items, first + std::max(work.grain, share));
+      if (next.compare_exchange_weak(first, last)) {
+        call(body, worker, first, last);
+        first = next;
+      }
+    }
+  };
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+  std::exception_ptr failure;
+  std::atomic<bool> failed = false;
+  const auto task = [&](int worker) {
+    try {
+      take_ranges(worker);
+    } catch (...) {
+      next = work.items;
+      if (!failed.exchange(true)) {
+        failure = std::current_exception();
+      }
+    }
+  };
+#else
+  const auto& task = take_ranges;
+#endif
+  cpu_state& state = cpu_access::state(ex);
+  if (state.options.pool) {
+    state.options.pool(work.workers, cpu_task(&task));
+  } else {
+    state.pool.run(work.workers, cpu_task(&task));
+  }
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
+#endif
+}
+
+/// Calls `body(worker, first, last)` on ranges that cover the items. No two calls with the same
+/// worker, which is below `work.workers`, run at once. What the body throws reaches the caller.
+template <class Body>
+void parallel_for(cpu& ex, const work_split& work, const Body& body) {
+  const range_function call = [](const void* erased, int worker, std::int64_t first,
+                                 std::int64_t last) {
+    (*static_cast<const Body*>(erased))(worker, first, last);
+  };
+  if (work.workers > 1) {
+    run_ranges(ex, work, &body, call);
+  } else if (work.items > 0) {
+    call(&body, 0, 0, work.items);
+  }
+}
+
+/// The elements that pass through one buffer in the first-level cache.
+inline constexpr std::int64_t tile_size = 2048;
+
+/// Calls `body(first, count)` on tiles that cover [0, size). Each starts at a multiple of 64.
+template <class Body>
+void parallel_tiles(cpu& ex, std::int64_t size, const Body& body) {
+  parallel_for(ex, {ex, ceil_div(size, 64), 64}, [&](int, std::int64_t begin, std::int64_t end) {
+    const std::int64_t last = std::min(size, end * 64);
+    for (std::int64_t first = begin * 64; first < last; first += tile_size) {
+      body(first, std::min(tile_size, last - first));
+    }
+  });
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

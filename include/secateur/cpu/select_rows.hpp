@@ -1,0 +1,161 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "secateur/cpu/select_lowest.hpp"
+
+// Prunes the k lowest keys of each row. Row r is the keys (o, r, i) of an axis_split: `outer` pieces
+// of `inner` keys each.
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+/// Rows of one piece are searched where they lie, while the next row is on its way to the cache.
+template <class Key>
+bool select_in_whole_rows(cpu& ex, const key_source<Key>& source, const axis_split& rows,
+                          std::int64_t k, std::uint64_t* result) {
+  const std::int64_t length = rows.inner;
+  const work_split work(ex, rows.extent, length);
+  scratch_scope scratch(ex);
+  Key* const buffers = scratch.take<Key>(work.workers * key_room(length));
+  std::atomic<bool> nan = false;
+  parallel_for(ex, work, [&](int worker, std::int64_t row, std::int64_t last) {
+    const instruction_set set = ex.instructions();
+    bit_writer out(result, row * length);
+    search_hint<Key> hint;
+    for (; row < last; ++row) {
+      lookahead ahead;
+      if (source.stored != nullptr && row + 1 < last) {
+        ahead = {source.stored + (row + 1) * length * width<Key>, length * width<Key> / 64};
+      }
+      const key_span<Key> keys =
+          source.read(set, row * length, length, buffers + worker * key_room(length));
+      cut<Key> at = cached_keys<Key>{set, keys, &ahead}.find_cut(k, hint);
+      if (write_cut(set, keys, source.infinity, at, out)) {
+        nan = true;
+      }
+    }
+  });
+  return !nan;
+}
+
+/// Rows of many pieces are copied out several at a time, so that each read and write is a run.
+template <class Key>
+bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_split& rows,
+                          std::int64_t k, std::uint64_t* result) {
+  const std::int64_t length = rows.outer * rows.inner;
+  const std::int64_t room = key_room(length);
+  const std::int64_t words = word_count(length);
+  const std::int64_t batch = std::clamp<std::int64_t>(
+      std::min(2 * tuning_of(ex).cached_keys / room, tile_size / rows.inner), 1, rows.extent);
+  const work_split work(ex, ceil_div(rows.extent, batch), batch * length);
+  scratch_scope scratch(ex);
+  Key* const all_keys = scratch.take<Key>(work.workers * batch * room);
+  auto* const all_bits = scratch.take<std::uint64_t>(work.workers * batch * words);
+  std::atomic<bool> nan = false;
+  parallel_for(ex, work, [&](int worker, std::int64_t item, std::int64_t last) {
+    const instruction_set set = ex.instructions();
+    Key* const keys = all_keys + worker * batch * room;
+    std::uint64_t* const bits = all_bits + worker * batch * words;
+    search_hint<Key> hint;
+    for (; item < last; ++item) {
+      const std::int64_t count = std::min(batch, rows.extent - item * batch);
+      const auto piece_start = [&](std::int64_t o) {
+        return (o * rows.extent + item * batch) * rows.inner;
+      };
+      for (std::int64_t o = 0; o < rows.outer; ++o) {
+        if (count == 1) {
+          source.copy(set, piece_start(o), rows.inner, keys + o * rows.inner);
+          continue;
+        }
+        alignas(64) Key buffer[key_room(tile_size)];
+        const key_span<Key> pieces = source.read(set, piece_start(o), count * rows.inner, buffer);
+        for (std::int64_t i = 0; i < rows.inner; ++i) {
+          for (std::int64_t row = 0; row < count; ++row) {
+            keys[row * room + o * rows.inner + i] = pieces[row * rows.inner + i];
+          }
+        }
+      }
+      for (std::int64_t row = 0; row < count; ++row) {
+        const key_span<Key> own = padded_keys(keys + row * room, length);
+        cut<Key> at = cached_keys<Key>{set, own}.find_cut(k, hint);
+        clear_padding(bits + row * words, length);
+        bit_writer out(bits + row * words, 0);
+        if (write_cut(set, own, source.infinity, at, out)) {
+          nan = true;
+        }
+      }
+      const bit_reader chosen(bits, count * words * 64);
+      for (std::int64_t o = 0; o < rows.outer; ++o) {
+        bit_writer out(result, piece_start(o));
+        for (std::int64_t row = 0; row < count; ++row) {
+          out.append(chosen, row * words * 64 + o * rows.inner, rows.inner);
+        }
+      }
+    }
+  });
+  return !nan;
+}
+
+/// A row too long for the cache is a whole selection of its own, shared by all threads.
+template <class Key>
+bool select_in_long_rows(cpu& ex, const key_source<Key>& source, const axis_split& rows,
+                         std::int64_t k, std::uint64_t* result) {
+  struct row_field {
+    const key_source<Key>& whole;
+    axis_split rows;
+    std::int64_t row;
+
+    [[nodiscard]] std::int64_t piece_start(std::int64_t o) const {
+      return (o * rows.extent + row) * rows.inner;
+    }
+  } field{source, rows, 0};
+  key_source<Key> row{.size = rows.outer * rows.inner, .field = &field, .infinity = source.infinity};
+  row.compute = [](instruction_set set, const key_source<Key>& self, std::int64_t first,
+                   std::int64_t count, Key* out) {
+    const auto& own = *static_cast<const row_field*>(self.field);
+    for (std::int64_t done = 0; done < count;) {
+      const std::int64_t within = (first + done) % own.rows.inner;
+      const std::int64_t part = std::min(count - done, own.rows.inner - within);
+      own.whole.copy(set, own.piece_start((first + done) / own.rows.inner) + within, part,
+                     out + done);
+      done += part;
+    }
+  };
+  scratch_scope scratch(ex);
+  // A lone row needs no staging, which would take as much room as the mask.
+  const selection_bits chosen{
+      .result = rows.extent == 1 ? result : scratch.take<std::uint64_t>(word_count(row.size))};
+  for (; field.row < rows.extent; ++field.row) {
+    if (!select_lowest_keys(ex, rows.extent == 1 ? &source : &row, 1, &chosen, k)) {
+      return false;
+    }
+    for (std::int64_t o = 0; o < rows.outer && rows.extent > 1; ++o) {
+      bit_writer(result, field.piece_start(o))
+          .append({chosen.result, row.size}, o * rows.inner, rows.inner);
+    }
+  }
+  return true;
+}
+
+/// Returns false if a key is NaN.
+template <class Key>
+[[nodiscard]] bool select_row_keys(cpu& ex, const key_source<Key>& source, const axis_split& rows,
+                                   std::int64_t k, std::uint64_t* result) {
+  if (source.size == 0) {
+    return true;
+  }
+  clear_padding(result, source.size);
+  if (rows.outer * rows.inner > 2 * tuning_of(ex).cached_keys) {
+    return select_in_long_rows(ex, source, rows, k, result);
+  }
+  return rows.outer == 1 ? select_in_whole_rows(ex, source, rows, k, result)
+                         : select_in_woven_rows(ex, source, rows, k, result);
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

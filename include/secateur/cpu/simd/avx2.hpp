@@ -1,0 +1,175 @@
+#pragma once
+
+#if defined(__GNUC__) && defined(__x86_64__)
+
+#include <immintrin.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "secateur/core/number.hpp"
+
+#define SECATEUR_TARGET gnu::target("avx2,f16c,bmi,bmi2,popcnt")
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+/// The primitives of simd/portable.hpp.
+struct avx2 {
+  template <class Key>
+  class block {
+   public:
+    [[SECATEUR_TARGET]] explicit block(const std::byte* data, Key significant = -1) {
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < count; ++i) {
+        parts_[i] = _mm256_and_si256(
+            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data) + i), splat(significant));
+      }
+    }
+
+    [[nodiscard, SECATEUR_TARGET]] std::uint64_t above(Key limit) const {
+      const __m256i limits = splat(limit);
+      return compare<0>(&limits);
+    }
+
+    [[nodiscard, SECATEUR_TARGET]] std::uint64_t above(const block& other) const {
+      return compare<1>(other.parts_);
+    }
+
+    [[nodiscard, SECATEUR_TARGET]] bool any_above(Key limit) const {
+      __m256i most = parts_[0];
+      SECATEUR_UNROLL
+      for (std::size_t i = 1; i < count; ++i) {
+        if constexpr (sizeof(Key) == 2) {
+          most = _mm256_max_epi16(most, parts_[i]);
+        } else if constexpr (sizeof(Key) == 4) {
+          most = _mm256_max_epi32(most, parts_[i]);
+        } else {
+          most = _mm256_blendv_epi8(most, parts_[i], greater(parts_[i], most));
+        }
+      }
+      return _mm256_movemask_epi8(greater(most, splat(limit))) != 0;
+    }
+
+    [[SECATEUR_TARGET]] void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < count; ++i) {
+        // One broadcast serves as many vectors as a lane has bits for.
+        const std::size_t shift = i * lanes % (8 * sizeof(Key));
+        const __m256i bits = splat(static_cast<Key>(kept >> (i * lanes - shift)));
+        __m256i pruned;
+        if constexpr (sizeof(Key) == 2) {
+          const __m256i own = _mm256_setr_epi16(1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048,
+                                                4096, 8192, 16384, -32768);
+          pruned = _mm256_cmpeq_epi16(_mm256_and_si256(bits, own), _mm256_setzero_si256());
+        } else if constexpr (sizeof(Key) == 4) {
+          const __m256i own = _mm256_slli_epi32(_mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128),
+                                                static_cast<int>(shift));
+          pruned = _mm256_cmpeq_epi32(_mm256_and_si256(bits, own), _mm256_setzero_si256());
+        } else {
+          const __m256i own =
+              _mm256_slli_epi64(_mm256_setr_epi64x(1, 2, 4, 8), static_cast<int>(shift));
+          pruned = _mm256_cmpeq_epi64(_mm256_and_si256(bits, own), _mm256_setzero_si256());
+        }
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(out) + i,
+                            _mm256_or_si256(_mm256_andnot_si256(pruned, parts_[i]),
+                                            _mm256_and_si256(pruned, splat(fill))));
+      }
+    }
+
+   private:
+    static constexpr std::size_t lanes = 32 / sizeof(Key);
+    static constexpr std::size_t count = 64 / lanes;
+
+    [[SECATEUR_TARGET]] static __m256i splat(Key value) {
+      if constexpr (sizeof(Key) == 2) {
+        return _mm256_set1_epi16(value);
+      } else if constexpr (sizeof(Key) == 4) {
+        return _mm256_set1_epi32(value);
+      } else {
+        return _mm256_set1_epi64x(value);
+      }
+    }
+
+    [[SECATEUR_TARGET]] static __m256i greater(__m256i a, __m256i b) {
+      if constexpr (sizeof(Key) == 2) {
+        return _mm256_cmpgt_epi16(a, b);
+      } else if constexpr (sizeof(Key) == 4) {
+        return _mm256_cmpgt_epi32(a, b);
+      } else {
+        return _mm256_cmpgt_epi64(a, b);
+      }
+    }
+
+    template <std::size_t Step>
+    [[SECATEUR_TARGET]] std::uint64_t compare(const __m256i* others) const {
+      __m256i flags[count];
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < count; ++i) {
+        flags[i] = greater(parts_[i], others[i * Step]);
+      }
+      if constexpr (sizeof(Key) == 8) {
+        std::uint64_t bits = 0;
+        SECATEUR_UNROLL
+        for (std::size_t i = 0; i < count; ++i) {
+          bits |= static_cast<std::uint64_t>(_mm256_movemask_pd(_mm256_castsi256_pd(flags[i])))
+                  << (4 * i);
+        }
+        return bits;
+      } else {
+        return pack(flags) | pack(flags + count / 2) << 32U;
+      }
+    }
+
+    /// One bit for each of 32 lanes. The packs work within 128-bit halves; the permute undoes that.
+    [[SECATEUR_TARGET]] static std::uint64_t pack(const __m256i* flags) {
+      __m256i bytes;
+      if constexpr (sizeof(Key) == 2) {
+        bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(flags[0], flags[1]), 0xd8);
+      } else {
+        bytes = _mm256_permutevar8x32_epi32(
+            _mm256_packs_epi16(_mm256_packs_epi32(flags[0], flags[1]),
+                               _mm256_packs_epi32(flags[2], flags[3])),
+            _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+      }
+      return static_cast<std::uint32_t>(_mm256_movemask_epi8(bytes));
+    }
+
+    __m256i parts_[count];
+  };
+
+  template <class Narrow>
+  [[SECATEUR_TARGET]] static void widen(const std::byte* data, float* out) {
+    SECATEUR_UNROLL
+    for (std::size_t i = 0; i < 64; i += 8) {
+      const __m128i narrow = _mm_loadu_si128(reinterpret_cast<const __m128i*>(data + 2 * i));
+      if constexpr (std::same_as<Narrow, half>) {
+        _mm256_storeu_ps(out + i, _mm256_cvtph_ps(narrow));
+      } else {
+        _mm256_storeu_ps(out + i,
+                         _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(narrow), 16)));
+      }
+    }
+  }
+
+  using floats = float __attribute__((vector_size(32)));
+  using doubles = double __attribute__((vector_size(32)));
+  static constexpr int registers = 16;
+
+  template <class Kernel>
+#ifndef __clang__
+  [[gnu::optimize("fp-contract=off")]]
+#endif
+  [[SECATEUR_TARGET, gnu::flatten, gnu::noinline]] static auto enter(const Kernel& kernel) {
+    return kernel(avx2{});
+  }
+};
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE
+
+#undef SECATEUR_TARGET
+
+#endif

@@ -1,0 +1,151 @@
+#pragma once
+
+#if defined(__GNUC__) && defined(__x86_64__)
+
+#include <immintrin.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "secateur/core/number.hpp"
+
+#define SECATEUR_TARGET \
+  gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,f16c,bmi,bmi2,popcnt")
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+/// The primitives of simd/portable.hpp. Some intrinsics are called in their masked form with every
+/// lane on, because g++ 12 warns of an uninitialised value inside the plain one.
+struct avx512 {
+  template <class Key>
+  class block {
+   public:
+    [[SECATEUR_TARGET]] explicit block(const std::byte* data, Key significant = -1) {
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < count; ++i) {
+        parts_[i] = _mm512_and_si512(_mm512_loadu_si512(data + 64 * i), splat(significant));
+      }
+    }
+
+    [[nodiscard, SECATEUR_TARGET]] std::uint64_t above(Key limit) const {
+      const __m512i limits = splat(limit);
+      return compare<0, count, 0>(&limits);
+    }
+
+    [[nodiscard, SECATEUR_TARGET]] std::uint64_t above(const block& other) const {
+      return compare<0, count, 1>(other.parts_);
+    }
+
+    [[nodiscard, SECATEUR_TARGET]] bool any_above(Key limit) const {
+      __m512i most = parts_[0];
+      SECATEUR_UNROLL
+      for (std::size_t i = 1; i < count; ++i) {
+        if constexpr (sizeof(Key) == 2) {
+          most = _mm512_max_epi16(most, parts_[i]);
+        } else if constexpr (sizeof(Key) == 4) {
+          most = _mm512_maskz_max_epi32(0xffff, most, parts_[i]);
+        } else {
+          most = _mm512_maskz_max_epi64(0xff, most, parts_[i]);
+        }
+      }
+      return greater(most, splat(limit)) != 0;
+    }
+
+    [[SECATEUR_TARGET]] void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < count; ++i) {
+        const std::uint64_t bits = kept >> (i * 64 / count);
+        __m512i result = splat(fill);
+        if constexpr (sizeof(Key) == 2) {
+          result = _mm512_mask_mov_epi16(result, static_cast<__mmask32>(bits), parts_[i]);
+        } else if constexpr (sizeof(Key) == 4) {
+          result = _mm512_mask_mov_epi32(result, static_cast<__mmask16>(bits), parts_[i]);
+        } else {
+          result = _mm512_mask_mov_epi64(result, static_cast<__mmask8>(bits), parts_[i]);
+        }
+        _mm512_storeu_si512(out + 64 * i, result);
+      }
+    }
+
+   private:
+    static constexpr std::size_t count = sizeof(Key);
+
+    [[SECATEUR_TARGET]] static __m512i splat(Key value) {
+      if constexpr (sizeof(Key) == 2) {
+        return _mm512_set1_epi16(value);
+      } else if constexpr (sizeof(Key) == 4) {
+        return _mm512_set1_epi32(value);
+      } else {
+        return _mm512_set1_epi64(value);
+      }
+    }
+
+    [[SECATEUR_TARGET]] static auto greater(__m512i a, __m512i b) {
+      if constexpr (sizeof(Key) == 2) {
+        return _mm512_cmpgt_epi16_mask(a, b);
+      } else if constexpr (sizeof(Key) == 4) {
+        return _mm512_cmpgt_epi32_mask(a, b);
+      } else {
+        return _mm512_cmpgt_epi64_mask(a, b);
+      }
+    }
+
+    /// Compares `Parts` vectors from `First` on, and joins the results in mask registers.
+    template <std::size_t First, std::size_t Parts, std::size_t Step>
+    [[SECATEUR_TARGET]] auto compare(const __m512i* others) const {
+      if constexpr (Parts == 1) {
+        return greater(parts_[First], others[First * Step]);
+      } else {
+        const auto low = compare<First, Parts / 2, Step>(others);
+        const auto high = compare<First + Parts / 2, Parts / 2, Step>(others);
+        if constexpr (sizeof low == 1) {
+          return _mm512_kunpackb(high, low);
+        } else if constexpr (sizeof low == 2) {
+          return _mm512_kunpackw(high, low);
+        } else {
+          return _mm512_kunpackd(high, low);
+        }
+      }
+    }
+
+    __m512i parts_[count];
+  };
+
+  template <class Narrow>
+  [[SECATEUR_TARGET]] static void widen(const std::byte* data, float* out) {
+    SECATEUR_UNROLL
+    for (std::size_t i = 0; i < 64; i += 16) {
+      const __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data + 2 * i));
+      if constexpr (std::same_as<Narrow, half>) {
+        _mm512_storeu_ps(out + i, _mm512_maskz_cvtph_ps(0xffff, narrow));
+      } else {
+        const __m512i wide = _mm512_maskz_cvtepu16_epi32(0xffff, narrow);
+        _mm512_storeu_si512(out + i, _mm512_maskz_slli_epi32(0xffff, wide, 16));
+      }
+    }
+  }
+
+  using floats = float __attribute__((vector_size(64)));
+  using doubles = double __attribute__((vector_size(64)));
+  static constexpr int registers = 32;
+
+  template <class Kernel>
+#ifdef __clang__
+  [[clang::min_vector_width(512)]]
+#else
+  [[gnu::optimize("fp-contract=off")]]
+#endif
+  [[SECATEUR_TARGET, gnu::flatten, gnu::noinline]] static auto enter(const Kernel& kernel) {
+    return kernel(avx512{});
+  }
+};
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE
+
+#undef SECATEUR_TARGET
+
+#endif

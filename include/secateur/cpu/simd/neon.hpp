@@ -1,0 +1,121 @@
+#pragma once
+
+#if defined(__GNUC__) && defined(__aarch64__)
+
+#include <arm_neon.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "secateur/core/number.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+/// The primitives of simd/portable.hpp.
+struct neon {
+  template <class Key>
+  class block {
+   public:
+    SECATEUR_INLINE explicit block(const std::byte* data, Key significant = -1) {
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < count; ++i) {
+        parts_[i] = load<vector>(data + 16 * i) & significant;
+      }
+    }
+
+    [[nodiscard]] SECATEUR_INLINE std::uint64_t above(Key limit) const {
+      const vector limits = vector{} + limit;
+      return compare<0>(&limits);
+    }
+
+    [[nodiscard]] SECATEUR_INLINE std::uint64_t above(const block& other) const {
+      return compare<1>(other.parts_);
+    }
+
+    [[nodiscard]] SECATEUR_INLINE bool any_above(Key limit) const {
+      vector most = parts_[0];
+      SECATEUR_UNROLL
+      for (std::size_t i = 1; i < count; ++i) {
+        most = parts_[i] > most ? parts_[i] : most;
+      }
+      return vmaxvq_u32(bit_cast<uint32x4_t>(most > limit)) != 0;
+    }
+
+    SECATEUR_INLINE void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
+      vector own{};
+      SECATEUR_UNROLL
+      for (std::size_t lane = 0; lane < lanes; ++lane) {
+        own[lane] = static_cast<Key>(1U << lane);
+      }
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < count; ++i) {
+        const vector bits = own & static_cast<Key>(kept >> (i * lanes));
+        store<vector>(out + 16 * i, bits != 0 ? parts_[i] : vector{} + fill);
+      }
+    }
+
+   private:
+    using vector = std::conditional_t<sizeof(Key) == 2, int16x8_t,
+                                      std::conditional_t<sizeof(Key) == 4, int32x4_t, int64x2_t>>;
+    static constexpr std::size_t lanes = 16 / sizeof(Key);
+    static constexpr std::size_t count = 64 / lanes;
+
+    /// One byte for each lane of `Parts` vectors from `First` on: every unzip halves the lanes' width.
+    template <std::size_t Step, std::size_t First, std::size_t Parts = sizeof(Key)>
+    SECATEUR_INLINE uint8x16_t flags(const vector* others) const {
+      if constexpr (Parts == 1) {
+        return bit_cast<uint8x16_t>(parts_[First] > others[First * Step]);
+      } else {
+        return vuzp1q_u8(flags<Step, First, Parts / 2>(others),
+                         flags<Step, First + Parts / 2, Parts / 2>(others));
+      }
+    }
+
+    template <std::size_t Step>
+    SECATEUR_INLINE std::uint64_t compare(const vector* others) const {
+      // Each byte keeps the bit of its place; three pairwise sums then join eight bytes in one.
+      const uint8x16_t place = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201U));
+      const uint8x16_t low = vpaddq_u8(flags<Step, 0>(others) & place,
+                                       flags<Step, sizeof(Key)>(others) & place);
+      const uint8x16_t high = vpaddq_u8(flags<Step, 2 * sizeof(Key)>(others) & place,
+                                        flags<Step, 3 * sizeof(Key)>(others) & place);
+      const uint8x16_t all = vpaddq_u8(low, high);
+      return vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(all, all)), 0);
+    }
+
+    vector parts_[count];
+  };
+
+  template <class Narrow>
+  SECATEUR_INLINE static void widen(const std::byte* data, float* out) {
+    SECATEUR_UNROLL
+    for (std::size_t i = 0; i < 64; i += 4) {
+      const auto narrow = load<uint16x4_t>(data + 2 * i);
+      if constexpr (std::same_as<Narrow, half>) {
+        vst1q_f32(out + i, vcvt_f32_f16(vreinterpret_f16_u16(narrow)));
+      } else {
+        vst1q_f32(out + i, vreinterpretq_f32_u32(vshll_n_u16(narrow, 16)));
+      }
+    }
+  }
+
+  using floats = float __attribute__((vector_size(16)));
+  using doubles = double __attribute__((vector_size(16)));
+  static constexpr int registers = 32;
+
+  template <class Kernel>
+#ifndef __clang__
+  [[gnu::optimize("fp-contract=off")]]
+#endif
+  [[gnu::flatten, gnu::noinline]] static auto enter(const Kernel& kernel) {
+    return kernel(neon{});
+  }
+};
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE
+
+#endif

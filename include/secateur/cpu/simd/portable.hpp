@@ -1,0 +1,111 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "secateur/core/number.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+/// The primitives that kernels are written on, in plain C++. Every instruction set has the same.
+/// No vector is passed by value, so code without the target attribute can call them.
+struct portable {
+  /// 64 signed integers. Bit i of a result or argument belongs to lane i.
+  template <class Key>
+  class block {
+   public:
+    /// Loads from any alignment, and keeps the `significant` bits of each lane.
+    SECATEUR_INLINE explicit block(const std::byte* data, Key significant = -1) {
+      for (int i = 0; i < 64; ++i) {
+        lanes_[i] = static_cast<Key>(load<Key>(data + i * sizeof(Key)) & significant);
+      }
+    }
+
+    [[nodiscard]] SECATEUR_INLINE std::uint64_t above(Key limit) const {
+      std::uint8_t flags[64];
+      for (int i = 0; i < 64; ++i) {
+        flags[i] = lanes_[i] > limit ? 1 : 0;
+      }
+      return pack(flags);
+    }
+
+    [[nodiscard]] SECATEUR_INLINE std::uint64_t above(const block& other) const {
+      std::uint8_t flags[64];
+      for (int i = 0; i < 64; ++i) {
+        flags[i] = lanes_[i] > other.lanes_[i] ? 1 : 0;
+      }
+      return pack(flags);
+    }
+
+    [[nodiscard]] SECATEUR_INLINE bool any_above(Key limit) const {
+      Key any = 0;
+      for (const Key lane : lanes_) {
+        any |= static_cast<Key>(lane > limit ? -1 : 0);
+      }
+      return any != 0;
+    }
+
+    /// Stores the lanes whose bit is set, and `fill` in place of the others.
+    SECATEUR_INLINE void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
+      std::uint8_t flags[64];
+      for (std::size_t i = 0; i < 64; i += 8) {
+        // Copies one byte of `kept` eight times, and leaves bit j in copy j.
+        store(flags + i, (kept >> i & 0xffU) * 0x0101010101010101U & 0x8040201008040201U);
+      }
+      Key result[64];
+      for (int i = 0; i < 64; ++i) {
+        const Key lane = lanes_[i];
+        result[i] = flags[i] != 0 ? lane : fill;
+      }
+      std::memcpy(out, result, sizeof result);
+    }
+
+   private:
+    SECATEUR_INLINE static std::uint64_t pack(const std::uint8_t* flags) {
+      std::uint64_t bits = 0;
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < 64; i += 8) {
+        // The product gathers the lowest bit of each byte in the top byte.
+        bits |= load<std::uint64_t>(flags + i) * 0x0102040810204080U >> 56U << i;
+      }
+      return bits;
+    }
+
+    Key lanes_[64];
+  };
+
+  /// Converts 64 halves or bfloat16s, at any alignment.
+  template <class Narrow>
+  SECATEUR_INLINE static void widen(const std::byte* data, float* __restrict out) {
+    for (std::size_t i = 0; i < 64; ++i) {
+      out[i] = Narrow::from_bits(load<std::uint16_t>(data + 2 * i));
+    }
+  }
+
+  /// One register's worth of arithmetic lanes, and how many registers there are.
+#ifdef __GNUC__
+  using floats = float __attribute__((vector_size(16)));
+  using doubles = double __attribute__((vector_size(16)));
+#else
+  using floats = float;
+  using doubles = double;
+#endif
+  static constexpr int registers = 16;
+
+  /// Calls `kernel(portable{})`, compiled for this instruction set. g++ would otherwise fuse
+  /// products into sums wherever the target allows, and the sets would differ in the last bit.
+  template <class Kernel>
+#if defined(__GNUC__) && !defined(__clang__)
+  [[gnu::optimize("fp-contract=off")]]
+#endif
+  [[gnu::flatten, gnu::noinline]] static auto enter(const Kernel& kernel) {
+    return kernel(portable{});
+  }
+};
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,177 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "secateur/cpu/evaluate.hpp"
+#include "secateur/cpu/strips.hpp"
+
+// Sums over units. The order of the additions follows from the shape and the unit alone, so the
+// instruction set, the threads and the strides cannot change a bit.
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+/// A summed_field with its functors erased, so that the loops below are built once.
+struct term_source {
+  const void* field;
+  const tiling* units;
+  bit_reader kept;
+  /// sums[i & wrap] += term(first + i), for up to a tile. The next call starts `ahead` elements on,
+  /// or 0 if it simply continues.
+  void (*add)(instruction_set set, const term_source& self, std::int64_t first, std::int64_t count,
+              double* sums, std::int64_t wrap, std::int64_t ahead);
+  double (*finish)(double sum);
+};
+
+template <class T, class Field>
+void add_terms(instruction_set set, const term_source& source, std::int64_t first,
+               std::int64_t count, double* sums, std::int64_t wrap, std::int64_t ahead) {
+  const auto& field = *static_cast<const Field*>(source.field);
+  const operand_tiles<T, decltype(field.inputs)> tiles(set, field.inputs, source.kept, first, count);
+  const auto add = [&term = field.term](double& sum, auto... values) {
+    const auto value = static_cast<double>(term(static_cast<double>(values)...));
+    sum += value;
+  };
+  evaluate(set, tiles, count, add, sums, wrap, ahead == 0 ? stream_distance : ahead * width<T>);
+}
+
+template <class Operands, class Term, class Finish>
+term_source terms_of(const summed_field<Operands, Term, Finish>& field, bit_reader kept) {
+  const auto add = visit_dtype<typename Operands::element_type>(
+      field.inputs.element(),
+      []<class T>(T /*unused*/) { return &add_terms<T, summed_field<Operands, Term, Finish>>; });
+  return {&field, &field.units, kept, add, [](double sum) { return Finish{}(sum); }};
+}
+
+/// From this length on, a run is summed along itself; shorter runs are summed across lines.
+inline constexpr std::int64_t long_run = 64;
+
+/// Element i of a line goes to lane i mod `lanes`, and the lanes are then folded in halves.
+inline double sum_along(instruction_set set, const term_source& terms, const strip_layout& layout,
+                        const strip& unit) {
+  constexpr std::int64_t most_lanes = 256;
+  const std::int64_t lanes = layout.run() >= 2048 ? most_lanes : 64;
+  alignas(64) double sums[most_lanes];
+  std::fill_n(sums, lanes, 0.0);
+  for (std::int64_t line = 0; line < unit.lines; ++line) {
+    const std::int64_t start = layout.line_start(unit, line);
+    for (std::int64_t i = 0; i < unit.width; i += tile_size) {
+      terms.add(set, terms, start + i, std::min(tile_size, unit.width - i), sums, lanes - 1,
+                unit.lines > 1 && unit.width < tile_size ? layout.line_step() : 0);
+    }
+  }
+  for (std::int64_t rest = lanes / 2; rest >= 8; rest /= 2) {
+    for (std::int64_t i = 0; i < rest; i += 8) {
+      double upper[8];
+      std::copy_n(sums + rest + i, 8, upper);
+      for (std::int64_t lane = 0; lane < 8; ++lane) {
+        sums[i + lane] += upper[lane];
+      }
+    }
+  }
+  return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
+}
+
+/// Each column of the strip is summed down its lines, and each unit's columns from left to right.
+inline void sum_across(instruction_set set, const term_source& terms, const strip_layout& layout,
+                       const strip& units, double* out) {
+  alignas(64) double columns[tile_size];
+  std::fill_n(columns, units.width, 0.0);
+  for (std::int64_t line = 0; line < units.lines; ++line) {
+    terms.add(set, terms, layout.line_start(units, line), units.width, columns, -1,
+              units.lines > 1 ? layout.line_step() : 0);
+  }
+  for (std::int64_t unit = 0, column = 0; unit < units.units; ++unit) {
+    double sum = 0;
+    for (const std::int64_t end = std::min(column + layout.run(), units.width); column < end;) {
+      sum += columns[column++];
+    }
+    out[unit] = sum;
+  }
+}
+
+/// Narrows a strip to one of `parts` pieces: some of its lines, or else a stretch of its only line.
+inline strip part_of(const strip_layout& layout, strip whole, std::int64_t part,
+                     std::int64_t parts) {
+  const int slowest = static_cast<int>(
+      std::find_if(std::rbegin(whole.extents), std::rend(whole.extents),
+                   [](std::int64_t extent) { return extent > 1; })
+          .base() -
+      whole.extents - 1);
+  std::int64_t& extent = slowest > 0 ? whole.extents[slowest] : whole.width;
+  const std::int64_t step =
+      slowest > 0 ? ceil_div(extent, parts) : round_up(ceil_div(extent, parts), tile_size);
+  const std::int64_t start = std::min(extent, part * step);
+  const std::int64_t length = std::min(step, extent - start);
+  if (length == 0) {
+    whole.lines = 0;
+    return whole;
+  }
+  if (slowest > 0) {
+    whole.first_element = layout.line_start(whole, whole.lines / extent * start);
+    whole.lines = whole.lines / extent * length;
+  } else {
+    whole.first_element += start;
+  }
+  extent = length;
+  return whole;
+}
+
+/// The unfinished sums of the units [first, first + count), over one of `parts` pieces of each.
+inline void sum_units(instruction_set set, const term_source& terms, std::int64_t first,
+                      std::int64_t count, double* out, std::int64_t part = 0,
+                      std::int64_t parts = 1) {
+  const strip_layout layout(*terms.units);
+  const std::int64_t most = layout.run() >= long_run ? 1 : tile_size / layout.run();
+  for (std::int64_t done = 0; done < count;) {
+    strip units = layout.strip_at(first + done, std::min(most, count - done));
+    if (parts > 1) {
+      units = part_of(layout, units, part, parts);
+    }
+    if (layout.run() >= long_run) {
+      out[done] = sum_along(set, terms, layout, units);
+    } else {
+      sum_across(set, terms, layout, units, out + done);
+    }
+    done += units.units;
+  }
+}
+
+/// The score of every unit. Where strips are few and large, each is cut into pieces for the threads.
+inline void sum_all_units(cpu& ex, const term_source& terms, double* out) {
+  const std::int64_t units = terms.units->grid().size();
+  const std::int64_t unit_size = terms.units->block().size();
+  const std::int64_t run = strip_layout(*terms.units).run();
+  const std::int64_t batch = run >= long_run ? 1 : std::min(units, tile_size / run);
+  const std::int64_t batches = ceil_div(units, batch);
+  const std::int64_t parts = std::clamp<std::int64_t>(
+      std::min({batch * unit_size >> 16, unit_size >> 9, 256 / batches}), 1, 256);
+
+  scratch_scope scratch(ex);
+  double* const later_parts = scratch.take<double>((parts - 1) * units);
+  parallel_for(ex, {ex, batches * parts, batch * unit_size / parts},
+               [&](int, std::int64_t item, std::int64_t last) {
+                 while (item < last) {
+                   const std::int64_t part = item / batches;
+                   const std::int64_t end = std::min(last, (part + 1) * batches);
+                   const std::int64_t first = item % batches * batch;
+                   double* const sums = part == 0 ? out : later_parts + (part - 1) * units;
+                   sum_units(ex.instructions(), terms, first,
+                             std::min((end - item) * batch, units - first), sums + first, part,
+                             parts);
+                   item = end;
+                 }
+               });
+  for (std::int64_t part = 1; part < parts; ++part) {
+    for (std::int64_t unit = 0; unit < units; ++unit) {
+      out[unit] += later_parts[(part - 1) * units + unit];
+    }
+  }
+  std::transform(out, out + units, out, terms.finish);
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+#include <utility>
+
+#include "secateur/core/field.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+struct square {
+  SECATEUR_HD constexpr double operator()(double value) const { return value * value; }
+};
+
+struct square_root {
+  SECATEUR_HD double operator()(double value) const { return std::sqrt(value); }
+};
+
+/// What every criterion is: a tiling, and a field that scores its units.
+template <class Space, class Field>
+class criterion_base {
+ public:
+  using space_type = Space;
+
+  /// The shape of the weight, and so of its mask.
+  [[nodiscard]] const secateur::shape& shape() const { return units_.shape(); }
+  /// The units that compete. `units().grid()` is the shape of the scores.
+  [[nodiscard]] const tiling& units() const { return units_; }
+
+ protected:
+  criterion_base(const tiling& units, Field field) : units_(units), field_(std::move(field)) {}
+
+ private:
+  template <class S, class F>
+  friend const F& field_of(const criterion_base<S, F>& criterion);
+
+  tiling units_;
+  Field field_;
+};
+
+template <class Space, class Field>
+const Field& field_of(const criterion_base<Space, Field>& criterion) {
+  return criterion.field_;
+}
+
+template <class Rank, class First, class... Rest>
+class mapped_criterion : public criterion_base<typename First::space_type,
+                                               mapped_field<operands_of<First, Rest...>, Rank>> {
+ protected:
+  mapped_criterion(const tiling& units, Rank rank, const First& first, const Rest&... rest)
+      : mapped_criterion::criterion_base(units, {make_operands(first, rest...), std::move(rank)}) {}
+};
+
+template <class Term, class Finish, class First, class... Rest>
+class summed_criterion
+    : public criterion_base<typename First::space_type,
+                            summed_field<operands_of<First, Rest...>, Term, Finish>> {
+ protected:
+  summed_criterion(const unit& by, Term term, const First& first, const Rest&... rest)
+      : summed_criterion::criterion_base(
+            tiling(first.shape(), by),
+            {make_operands(first, rest...), tiling(first.shape(), by), std::move(term)}) {}
+};
+
+}  // namespace detail
+
+/// Says what matters: one score for each unit of a weight, of which the lowest are pruned first.
+/// A criterion holds views, and reads them afresh in each call.
+template <class T>
+concept criterion = requires(const T& value) { detail::field_of(value); };
+
+/// |w| for each element.
+template <floating_view Weight>
+class level : public detail::mapped_criterion<detail::magnitude, Weight> {
+ public:
+  explicit level(const Weight& weight)
+      : level::mapped_criterion(tiling(weight.shape(), elements{}), {}, weight) {}
+};
+
+/// The sum of |w| over each unit.
+template <floating_view Weight>
+class l1 : public detail::summed_criterion<detail::magnitude, detail::unchanged, Weight> {
+ public:
+  explicit l1(const Weight& weight, const unit& by = channels{})
+      : l1::summed_criterion(by, {}, weight) {}
+};
+
+/// The Euclidean norm of each unit.
+template <floating_view Weight>
+class l2 : public detail::summed_criterion<detail::square, detail::square_root, Weight> {
+ public:
+  explicit l2(const Weight& weight, const unit& by = channels{})
+      : l2::summed_criterion(by, {}, weight) {}
+};
+
+/// The sum of each channel's Euclidean distances to all channels, so that those nearest the
+/// geometric median go first (He et al., 2019). Time grows with the square of the channel count.
+template <floating_view Weight>
+class fpgm : public detail::criterion_base<typename Weight::space_type,
+                                           detail::distance_field<typename Weight::space_type>> {
+ public:
+  explicit fpgm(const Weight& weight, channels along = {})
+      : fpgm::criterion_base(tiling(weight.shape(), along),
+                             {weight, detail::split_at(weight.shape(), along.axis)}) {}
+};
+
+/// Scores that the caller has computed. They rank by signed value, not by magnitude.
+template <floating_view Scores>
+class given_scores : public detail::mapped_criterion<detail::unchanged, Scores> {
+ public:
+  /// One score for each element of a weight of the same shape.
+  explicit given_scores(const Scores& scores) : given_scores(scores, scores.shape(), elements{}) {}
+
+  /// One score for each unit of a weight of shape `weight`.
+  given_scores(const Scores& scores, const shape& weight, const unit& by)
+      : given_scores::mapped_criterion(tiling(weight, by), {}, scores) {
+    detail::require_one_per_unit(scores.shape(), this->units());
+  }
+};
+
+/// `function(w, others...)` for each element, computed in the pass that selects.
+///
+/// The arguments are float, or double if any tensor is. A float result ranks as float, any other
+/// as double. The function is called from many threads, and may be called twice for an element, so
+/// it must give the same result each time.
+template <class Function, floating_view Weight, floating_view... Others>
+class score : public detail::mapped_criterion<Function, Weight, Others...> {
+ public:
+  score(Function function, const Weight& weight, const Others&... others)
+      : score::mapped_criterion(tiling(weight.shape(), elements{}), std::move(function), weight,
+                                others...) {}
+};
+
+/// The sum of `term(w, others...)` over each unit. As for `score`, but all arithmetic is double.
+template <class Term, floating_view Weight, floating_view... Others>
+class summed_score : public detail::summed_criterion<Term, detail::unchanged, Weight, Others...> {
+ public:
+  summed_score(Term term, const unit& by, const Weight& weight, const Others&... others)
+      : summed_score::summed_criterion(by, std::move(term), weight, others...) {}
+};
+
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,187 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <variant>
+
+#include "secateur/core/buffer.hpp"
+#include "secateur/core/executor.hpp"
+#include "secateur/prune/criteria.hpp"
+
+namespace SECATEUR_NAMESPACE {
+
+/// How one batch's products w * g become the score of a unit. For single elements both agree.
+enum class taylor_form : std::uint8_t {
+  sum_of_squares,  ///< The sum of (w * g)^2 over the unit.
+  square_of_sum,   ///< The square of the sum of w * g over the unit.
+};
+
+namespace detail {
+
+/// The first-order change in the loss when a weight is removed (Molchanov et al., 2019).
+struct taylor_change {
+  template <class Real>
+  SECATEUR_HD constexpr Real operator()(Real weight, Real gradient) const {
+    return weight * gradient;
+  }
+};
+
+/// Ranks as the square does, over twice the range of exponents.
+struct taylor_magnitude {
+  template <class Real>
+  SECATEUR_HD constexpr Real operator()(Real weight, Real gradient) const {
+    return magnitude{}(taylor_change{}(weight, gradient));
+  }
+};
+
+struct taylor_term {
+  SECATEUR_HD constexpr double operator()(double weight, double gradient) const {
+    return square{}(taylor_change{}(weight, gradient));
+  }
+};
+
+template <class Operands>
+using taylor_field = std::variant<mapped_field<Operands, taylor_magnitude, square>,
+                                  summed_field<Operands, taylor_term>,
+                                  summed_field<Operands, taylor_change, square>>;
+
+template <class Operands>
+taylor_field<Operands> make_taylor_field(const Operands& inputs, const tiling& units,
+                                         taylor_form form) {
+  if (units.is_by_elements()) {
+    return mapped_field<Operands, taylor_magnitude, square>{inputs, {}};
+  }
+  if (form == taylor_form::sum_of_squares) {
+    return summed_field<Operands, taylor_term>{inputs, units, {}};
+  }
+  return summed_field<Operands, taylor_change, square>{inputs, units, {}};
+}
+
+}  // namespace detail
+
+/// Taylor-FO scores summed over batches: one float for each element, or one double for each larger
+/// unit. It needs no optimizer and keeps no pointer to the weights. A value: copies are deep.
+template <memory_space Space = host>
+class taylor_accumulator {
+ public:
+  using space_type = Space;
+
+  template <executor Executor>
+  SECATEUR_INLINE taylor_accumulator(Executor& ex, const secateur::shape& weight,
+                                     const unit& by = elements{},
+                                     taylor_form form = taylor_form::sum_of_squares)
+      : units_(weight, by),
+        form_(form),
+        sums_(detail::backend<Executor>::make_buffer(
+            ex, static_cast<std::size_t>(units_.grid().size() * size_of(sum_type())))) {
+    reset(ex);
+  }
+
+  taylor_accumulator(const taylor_accumulator&) = default;
+  taylor_accumulator(taylor_accumulator&&) noexcept = default;
+  // By value, so that a copy that cannot be allocated changes nothing.
+  taylor_accumulator& operator=(taylor_accumulator other) noexcept {
+    std::swap(units_, other.units_);
+    std::swap(form_, other.form_);
+    std::swap(batches_, other.batches_);
+    std::swap(sums_, other.sums_);
+    return *this;
+  }
+  ~taylor_accumulator() = default;
+
+  /// Adds one batch. If any of its scores is NaN, throws `nan_error` and adds nothing.
+  template <executor Executor, floating_view Weight, floating_view Gradient>
+  SECATEUR_INLINE void update(Executor& ex, const Weight& weight, const Gradient& gradient) {
+    if constexpr (detail::require_same_space<Executor, taylor_accumulator, Weight, Gradient>()) {
+      detail::require_same_shape("the accumulator", shape(), "the weight", weight.shape());
+      const auto inputs = detail::make_operands(weight, gradient);
+      detail::backend<Executor>::add_scores(ex, detail::make_taylor_field(inputs, units_, form_),
+                                            writable_sums());
+      ++batches_;
+    }
+  }
+
+  /// Adds the batches that another accumulator of the same shape, unit and form has seen.
+  template <executor Executor>
+  SECATEUR_INLINE void merge(Executor& ex, const taylor_accumulator& other) {
+    if constexpr (detail::require_same_space<Executor, taylor_accumulator>()) {
+      detail::require_same_shape("one accumulator", shape(), "the other", other.shape());
+      detail::require_same_shape("one accumulator's unit", units_.block(), "the other's",
+                                 other.units_.block());
+      if (form_ != other.form_ && !units_.is_by_elements()) {
+        detail::fail("cannot merge a sum_of_squares accumulator with a square_of_sum one");
+      }
+      using field = detail::mapped_field<detail::operands_of<any_view<Space>>, detail::unchanged>;
+      detail::backend<Executor>::add_scores(ex, field{{{other.sums()}}, {}}, writable_sums());
+      batches_ += other.batches_;
+    }
+  }
+
+  /// Forgets every batch.
+  template <executor Executor>
+  SECATEUR_INLINE void reset(Executor& ex) {
+    if constexpr (detail::require_same_space<Executor, taylor_accumulator>()) {
+      detail::backend<Executor>::clear_buffer(ex, sums_);
+      batches_ = 0;
+    }
+  }
+
+  [[nodiscard]] const secateur::shape& shape() const { return units_.shape(); }
+  [[nodiscard]] const tiling& units() const { return units_; }
+  [[nodiscard]] taylor_form form() const { return form_; }
+  [[nodiscard]] std::int64_t batches() const { return batches_; }
+
+  /// The scores so far, read-only, in the shape of `units().grid()`.
+  [[nodiscard]] any_view<Space> sums() const {
+    return {sums_.space(), sums_.data(), sum_type(), units_.grid()};
+  }
+
+ private:
+  [[nodiscard]] dtype sum_type() const {
+    return units_.is_by_elements() ? dtype::float32 : dtype::float64;
+  }
+  any_view<Space> writable_sums() {
+    return {sums_.space(), sums_.data(), sum_type(), units_.grid()};
+  }
+
+  tiling units_;
+  taylor_form form_;
+  std::int64_t batches_ = 0;
+  detail::buffer<Space> sums_;
+};
+
+template <executor Executor, class... Options>
+taylor_accumulator(Executor&, const shape&, const Options&...)
+    -> taylor_accumulator<typename Executor::space_type>;
+
+/// First-order Taylor importance from one gradient. A single element scores the square of
+/// |w * g|, with that product rounded to float unless an input is double.
+template <class Weight, class Gradient = Weight>
+class taylor_fo
+    : public detail::criterion_base<typename Weight::space_type,
+                                    detail::taylor_field<detail::operands_of<Weight, Gradient>>> {
+ public:
+  taylor_fo(const Weight& weight, const Gradient& gradient, const unit& by = elements{},
+            taylor_form form = taylor_form::sum_of_squares)
+      : taylor_fo::criterion_base(tiling(weight.shape(), by),
+                                  detail::make_taylor_field(detail::make_operands(weight, gradient),
+                                                            tiling(weight.shape(), by), form)) {}
+};
+
+/// First-order Taylor importance from an accumulator, which must outlive the criterion.
+template <class Space>
+class taylor_fo<taylor_accumulator<Space>>
+    : public detail::mapped_criterion<detail::unchanged, any_view<Space>> {
+ public:
+  explicit taylor_fo(const taylor_accumulator<Space>& accumulator)
+      : taylor_fo::mapped_criterion(accumulator.units(), {}, accumulator.sums()) {
+    if (accumulator.batches() == 0) {
+      detail::fail("taylor_fo: the accumulator has seen no batch; call update first");
+    }
+  }
+};
+
+template <class Space>
+taylor_fo(const taylor_accumulator<Space>&) -> taylor_fo<taylor_accumulator<Space>>;
+
+}  // namespace SECATEUR_NAMESPACE
