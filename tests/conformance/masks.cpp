@@ -1,0 +1,142 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <memory>
+#include <set>
+
+#include <secateur/secateur.hpp>
+
+#include "conformance/oracle.hpp"
+#include "support/executors.hpp"
+
+namespace test {
+namespace {
+
+/// Calls `body(ex, source, shape)` for random shapes on every executor.
+template <class Body>
+void for_random_shapes(std::uint64_t seed, const Body& body) {
+  for (int i = 0; i < 60; ++i) {
+    for (named_executor& one : executors()) {
+      INFO("case ", i, " on ", one.name);
+      random source(seed + i);
+      const extents shape = any_extents(source, source.pick<std::int64_t>({70, 1000, 9000}));
+      body(one.ex, source, shape);
+    }
+  }
+}
+
+/// Exactly the bytes of numpy.packbits, but with the padding set, which no call may look at.
+std::vector<std::uint8_t> packed(const flags& kept) {
+  std::vector<std::uint8_t> bytes((kept.size() + 7) / 8, 0xff);
+  for (std::size_t i = 0; i < kept.size(); ++i) {
+    bytes[i / 8] ^= static_cast<std::uint8_t>((kept[i] ? 0U : 1U) << i % 8);
+  }
+  return bytes;
+}
+
+TEST_CASE("counting and logic agree with a vector of bools") {
+  for_random_shapes(100, [](sec::cpu& ex, random& source, const extents& shape) {
+    const flags a = any_flags(source, product(shape));
+    const flags b = any_flags(source, product(shape));
+    const std::vector<std::uint8_t> a_bytes = packed(a);
+    const sec::mask_view left{a_bytes.data(), a_bytes.size(), shape};
+    guarded_mask right(shape, b);
+    const auto combined = [&](auto operation) {
+      flags result(a.size());
+      std::transform(a.begin(), a.end(), b.begin(), result.begin(), operation);
+      return result;
+    };
+    CHECK(sec::count_kept(ex, left) == std::count(a.begin(), a.end(), true));
+    CHECK(sec::count_pruned(ex, left) == std::count(a.begin(), a.end(), false));
+    CHECK(sec::equal(ex, left, right.view()) == (a == b));
+    CHECK((sec::hash(ex, left) == sec::hash(ex, right.view())) == (a == b));
+    CHECK(to_flags(sec::mask_or(ex, left, right.view()).view()) == combined(std::logical_or{}));
+
+    const sec::mask copy{ex, left};
+    CHECK(sec::equal(ex, copy, left));
+    CHECK(sec::hash(ex, copy) == sec::hash(executors()[0].ex, left));
+    CHECK(sec::mask_or(ex, copy, sec::mask_not(ex, left)) == sec::mask{ex, shape});
+
+    sec::mask_and(ex, left, right.view(), right.view());
+    CHECK(right.read() == combined(std::logical_and{}));
+    sec::mask_not(ex, right.view(), right.view());
+    CHECK(right.read() == combined(std::not_fn(std::logical_and{})));
+  });
+}
+
+TEST_CASE("kept channels are those with any kept element") {
+  for_random_shapes(200, [](sec::cpu& ex, random& source, const extents& shape) {
+    const flags kept = any_flags(source, product(shape));
+    const std::vector<std::uint8_t> bytes = packed(kept);
+    const sec::mask_view bits{bytes.data(), bytes.size(), shape};
+    for (int axis = 0; axis < std::ssize(shape); ++axis) {
+      const unit_map units(shape, {.axis = axis});
+      std::set<std::int64_t> expected;
+      for (std::size_t i = 0; i < kept.size(); ++i) {
+        if (kept[i]) {
+          expected.insert(units.unit_of[i]);
+        }
+      }
+      CHECK(sec::kept_channels(ex, bits, sec::channels{axis}) ==
+            extents(expected.begin(), expected.end()));
+      CHECK(sec::channel_mask(ex, bits, sec::channels{axis}).shape() == sec::shape{shape[axis]});
+    }
+  });
+}
+
+TEST_CASE("apply writes +0 over anything, copies the rest, and touches no gap") {
+  for_random_shapes(300, [](sec::cpu& ex, random& source, const extents& shape) {
+    const sec::dtype type = any_dtype(source);
+    std::vector<double> values = draw(source, distribution::gaussian, shape, type);
+    for (double& value : values) {
+      value = source.pick({value, value, -0.0, std::nan(""), -std::numeric_limits<double>::infinity()});
+    }
+    tensor in(values, shape, type, any_arrangement(source), source);
+    tensor out(std::vector(values.size(), 7.0), shape, type, any_arrangement(source), source);
+    tensor expected_in = in;
+    tensor expected_out = out;
+    const flags kept = any_flags(source, product(shape));
+    for (std::int64_t i = 0; i < in.size(); ++i) {
+      expected_in.set(i, kept[i] ? values[i] : 0.0);
+      expected_out.set(i, kept[i] ? values[i] : 0.0);
+    }
+    const std::vector<std::uint8_t> bytes = packed(kept);
+    const sec::mask_view bits{bytes.data(), bytes.size(), shape};
+    sec::apply(ex, bits, std::as_const(in).view(), out.view());
+    CHECK((out.storage() == expected_out.storage()));
+    sec::apply(ex, bits, in.view());
+    CHECK((in.storage() == expected_in.storage()));
+  });
+}
+
+TEST_CASE("masks convert to and from floating, bool and integer tensors") {
+  for_random_shapes(400, [](sec::cpu& ex, random& source, const extents& shape) {
+    const flags kept = any_flags(source, product(shape));
+    std::vector<double> values;
+    for (const bool one : kept) {
+      values.push_back(one ? source.pick({1.0, -0.5, std::nan("")}) : source.pick({0.0, -0.0}));
+    }
+    tensor floats(values, shape, any_dtype(source), any_arrangement(source), source);
+    guarded_mask bits(shape);
+    sec::to_mask(ex, floats.view(), bits.view());
+    CHECK(bits.read() == kept);
+    sec::to_tensor(ex, bits.view(), floats.view());
+    CHECK(same_bits(floats.values(), {kept.begin(), kept.end()}));
+
+    const auto round_trip = [&]<class T>(T /*unused*/) {
+      const auto data = std::make_unique<T[]>(kept.size());
+      const sec::tensor_view view{data.get(), shape};
+      sec::to_tensor(ex, bits.view(), view);
+      CHECK(std::equal(kept.begin(), kept.end(), data.get(),
+                       [](bool one, T stored) { return stored == static_cast<T>(one); }));
+      CHECK(to_flags(sec::to_mask(ex, view).view()) == kept);
+    };
+    round_trip(bool{});
+    round_trip(std::int64_t{});
+  });
+}
+
+}  // namespace
+}  // namespace test

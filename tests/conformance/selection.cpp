@@ -1,0 +1,279 @@
+#include <doctest/doctest.h>
+
+#include <cmath>
+#include <limits>
+
+#include "conformance/oracle.hpp"
+#include "support/errors.hpp"
+#include "support/executors.hpp"
+
+namespace test {
+namespace {
+
+bool has_units(method by) { return by != method::level && by != method::own; }
+
+unit_choice any_unit(random& source, method by, const extents& shape, bool allow_channels) {
+  if (!has_units(by) || shape.empty()) {
+    return {};
+  }
+  if (by == method::fpgm || (allow_channels && source.chance(0.5))) {
+    return {.axis = static_cast<int>(source.between(0, std::ssize(shape) - 1))};
+  }
+  unit_choice unit;
+  for (std::size_t axis = source.chance(0.2) ? shape.size() : 0; axis < shape.size(); ++axis) {
+    unit.block.push_back(source.pick<std::int64_t>({1, 1, 1, 2, 3, 4, 16, 70, shape[axis] + 1}));
+  }
+  return unit;
+}
+
+layer make_layer(random& source, const extents& shape, const unit_choice& unit, sec::dtype type,
+                 distribution kind) {
+  const sec::dtype gradient_type = source.chance(0.8) ? type : any_dtype(source);
+  const distribution gradient_kind = source.pick({distribution::gaussian, distribution::heavy_ties});
+  return {tensor(draw(source, kind, shape, type), shape, type, any_arrangement(source), source),
+          tensor(draw(source, gradient_kind, shape, gradient_type), shape, gradient_type,
+                 any_arrangement(source), source),
+          unit, any_flags(source, product(shape))};
+}
+
+layer any_layer(random& source, method by, std::int64_t size, sec::dtype type, bool needs_axis) {
+  extents shape;
+  unit_choice unit;
+  do {
+    shape = any_extents(source, size);
+    unit = any_unit(source, by, shape, !needs_axis);
+  } while ((shape.empty() && (needs_axis || by == method::fpgm)) ||
+           (by == method::fpgm && shape[unit.axis] > 150));
+  return make_layer(source, shape, unit, type, any_distribution(source));
+}
+
+method any_method(random& source) {
+  return source.chance(0.3) ? method::level : static_cast<method>(source.between(1, 8));
+}
+
+double any_share(random& source) {
+  return source.chance(0.6) ? source.uniform() : source.pick({0.0, 0.001, 0.5, 0.9, 0.999, 1.0});
+}
+
+int any_axis(random& source, const layer& one) {
+  const std::int64_t rank = std::ssize(one.weight.shape());
+  return static_cast<int>(source.between(-rank, rank - 1));
+}
+
+/// Every executor must give the same masks, and the oracle must accept them.
+void check(const problem& task) {
+  const std::string shape = task.layers.empty() ? "" : to_string(task.layers[0].weight.view().shape());
+  INFO("method ", static_cast<int>(task.by), ", tighten ", task.tighten, ", shape ", shape);
+  const std::vector<flags> first = solve(executors()[0].ex, task);
+  REQUIRE(fault_in(task, first) == "");
+  for (named_executor& one : executors()) {
+    INFO(one.name);
+    REQUIRE(solve(one.ex, task) == first);
+  }
+}
+
+template <class MakeBudget>
+void check_random(std::uint64_t seed, int cases, bool needs_axis, const MakeBudget& make_budget) {
+  for (int i = 0; i < cases; ++i) {
+    CAPTURE(i);
+    random source(seed + i);
+    method by = any_method(source);
+    by = needs_axis && by == method::fpgm ? method::level : by;
+    const auto size = source.pick<std::int64_t>({10, 300, 3000, 3000, 20000});
+    const layer one = any_layer(source, by, size, any_dtype(source), needs_axis);
+    check({by, {one}, make_budget(source, one), source.chance(0.4)});
+  }
+}
+
+TEST_CASE("sparsity prunes the lowest scores, ties in index order") {
+  check_random(1000, 400, false,
+               [](random& source, const layer&) { return sec::sparsity{any_share(source)}; });
+}
+
+TEST_CASE("prune_count prunes exactly that many") {
+  check_random(2000, 100, false, [](random& source, const layer& one) {
+    return sec::prune_count{source.between(0, unit_map(one.weight.shape(), one.unit).count())};
+  });
+}
+
+TEST_CASE("per_row prunes each row alone, on any axis") {
+  check_random(3000, 300, true, [](random& source, const layer& one) {
+    return sec::per_row{any_share(source), any_axis(source, one)};
+  });
+}
+
+TEST_CASE("n_of_m keeps N of every M, on any axis") {
+  check_random(4000, 400, true, [](random& source, const layer& one) {
+    const std::int64_t m = source.chance(0.5) ? source.between(1, 64) : source.pick({2, 4, 8, 16, 64});
+    return source.chance(0.3) ? sec::n_of_m{2, 4, source.chance(0.5) ? -1 : any_axis(source, one)}
+                              : sec::n_of_m{source.between(0, m), m, any_axis(source, one)};
+  });
+}
+
+TEST_CASE("global ranks tensors of mixed shapes, dtypes and units together") {
+  for (int i = 0; i < 150; ++i) {
+    CAPTURE(i);
+    random source(5000 + i);
+    problem task{any_method(source), {}, sec::global{any_share(source)}, source.chance(0.4)};
+    const sec::dtype usual = any_dtype(source);
+    const double odd_share = source.pick({0.0, 0.5});
+    for (std::int64_t left = source.between(0, 9); left > 0; --left) {
+      task.layers.push_back(any_layer(source, task.by, source.pick<std::int64_t>({5, 200, 4000}),
+                                      source.chance(odd_share) ? any_dtype(source) : usual, false));
+    }
+    check(task);
+  }
+}
+
+TEST_CASE("large tensors of every distribution take the sampled path") {
+  for (int i = 0; i < 30; ++i) {
+    CAPTURE(i);
+    random source(6000 + i);
+    const auto kind = static_cast<distribution>(i % 10);
+    const extents shape = i < 27 ? extents{37, 4001} : extents{2, 140001};
+    problem task{method::level,
+                 {make_layer(source, shape, {}, static_cast<sec::dtype>(i % 4), kind)},
+                 sec::sparsity{source.pick({0.1, 0.5, 0.9})},
+                 i % 3 == 0};
+    check(task);
+    task.goal = sec::per_row{source.uniform()};
+    check(task);
+  }
+}
+
+TEST_CASE("a sample that misses changes the path but not the mask") {
+  random source(7000);
+  const layer one = make_layer(source, {50000}, {}, sec::dtype::float32, distribution::gaussian);
+  for (named_executor& named : executors()) {
+    INFO(named.name);
+    const std::int64_t& fallbacks = sec::detail::cpu_access::state(named.ex).fallbacks;
+    const std::int64_t before = fallbacks;
+    for (const double share : {0.2, 0.4, 0.6, 0.8}) {
+      const problem task{method::level, {one}, sec::sparsity{share}};
+      CHECK(fault_in(task, solve(named.ex, task)) == "");
+    }
+    CHECK((fallbacks > before) == named.name.ends_with("fallback"));
+  }
+}
+
+TEST_CASE("a NaN is reported by tensor and first index, unless it is pruned already") {
+  for (int i = 0; i < 60; ++i) {
+    CAPTURE(i);
+    random source(8000 + i);
+    const extents shape{source.between(1, 60), 4 * source.between(1, 60)};
+    problem task{source.pick({method::level, method::taylor, method::own}),
+                 {make_layer(source, shape, {}, any_dtype(source), distribution::gaussian)},
+                 source.pick<budget>({sec::sparsity{any_share(source)}, sec::per_row{0.5},
+                                      sec::per_row{0.5, 1}, sec::n_of_m{2, 4}, sec::n_of_m{3, 5, 0},
+                                      sec::global{0.5}})};
+    if (std::holds_alternative<sec::global>(task.goal)) {
+      task.layers.push_back(task.layers[0]);
+    }
+    layer& bad = task.layers.back();
+    const std::int64_t index = source.pick({std::int64_t{0}, source.between(0, product(shape) - 1)});
+    for (const std::int64_t place : {index, product(shape) - 1}) {
+      bad.weight.set(place, std::copysign(std::nan(""), source.normal()));
+      bad.kept[place] = false;
+    }
+    for (named_executor& one : executors()) {
+      CHECK_ERROR("index " + std::to_string(index) + " of tensor " +
+                      std::to_string(task.layers.size() - 1) + " is NaN",
+                  solve(one.ex, task));
+    }
+    task.tighten = true;
+    check(task);
+  }
+}
+
+TEST_CASE("infinities rank at the two ends") {
+  random source(9000);
+  constexpr double infinity = std::numeric_limits<double>::infinity();
+  for (const method by : {method::level, method::given}) {
+    for (const double share : {0.1, 0.5, 0.9}) {
+      layer one = make_layer(source, {30, 100}, {}, any_dtype(source), distribution::gaussian);
+      for (std::int64_t i = 0; i < one.weight.size(); i += 2) {
+        one.weight.set(i, source.chance(0.5) ? infinity : -infinity);
+      }
+      check({by, {one}, sec::sparsity{share}});
+      check({by, {one}, sec::per_row{share}, true});
+    }
+  }
+}
+
+void check_scores(random& source, method by, const layer& one) {
+  INFO("method ", static_cast<int>(by), ", shape ", to_string(one.weight.view().shape()));
+  const std::vector<double> first = read_scores(executors()[0].ex, by, one);
+  const std::vector<reference_score> expected = reference_scores(by, one);
+  REQUIRE(first.size() == expected.size());
+  for (std::size_t u = 0; u < first.size(); ++u) {
+    if (first[u] != expected[u].value) {
+      REQUIRE(std::abs(first[u] - expected[u].value) <= expected[u].tolerance);
+    }
+  }
+  const auto rearranged = [&](const tensor& old) {
+    return tensor(old.values(), old.shape(), old.dtype(), any_arrangement(source), source);
+  };
+  const layer other{rearranged(one.weight), rearranged(one.gradient), one.unit};
+  for (named_executor& named : executors()) {
+    INFO(named.name);
+    REQUIRE(same_bits(read_scores(named.ex, by, other), first));
+  }
+}
+
+TEST_CASE("scores are within tolerance of float64, and the same bits on every executor and layout") {
+  for (int i = 0; i < 300; ++i) {
+    CAPTURE(i);
+    random source(10000 + i);
+    const auto by = static_cast<method>(i % 9);
+    check_scores(source, by,
+                 any_layer(source, by, source.pick<std::int64_t>({100, 5000, 40000}),
+                           any_dtype(source), false));
+  }
+}
+
+TEST_CASE("few large units are summed in pieces, in the same order on any threads") {
+  const std::pair<extents, unit_choice> cases[] = {
+      {{2, 150001}, {.axis = 0}},          {{70001, 3}, {.axis = 1}},
+      {{1100, 2, 130}, {.axis = 1}},       {{5, 300, 200}, {.block = {5, 299, 199}}},
+      {{3, 500, 140}, {.block = {2, 499, 7}}}};
+  random source(11000);
+  for (const auto& [shape, unit] : cases) {
+    check_scores(source, method::taylor,
+                 make_layer(source, shape, unit, sec::dtype::float32, distribution::gaussian));
+  }
+}
+
+TEST_CASE("FPGM stays accurate on long near-duplicate, tiny and huge filters") {
+  random source(12000);
+  for (const distribution kind : {distribution::near_duplicates, distribution::denormal,
+                                  distribution::wide_range, distribution::gaussian}) {
+    check_scores(source, method::fpgm,
+                 make_layer(source, {70, 2100}, {.axis = 0}, sec::dtype::float32, kind));
+  }
+}
+
+TEST_CASE("no finite float overflows a summed score") {
+  constexpr double most = std::numeric_limits<float>::max();
+  const tensor huge({most, -most, most, -most, most, most}, {3, 2});
+  for (const method by : {method::l1, method::l2, method::fpgm, method::taylor, method::taylor_of_sum}) {
+    for (const double score : read_scores(executors().back().ex, by, {huge, huge, {.axis = 0}})) {
+      CHECK(std::isfinite(score));
+      CHECK(score > most);
+    }
+  }
+}
+
+TEST_CASE("the oracle rejects masks that are wrong") {
+  const tensor weight({1, 1, 2, 3}, {4});
+  problem task{method::level, {{weight, weight, {}, {true, true, true, false}}}, sec::sparsity{0.25}};
+  CHECK(fault_in(task, {{false, true, true, true}}) == "");
+  CHECK(fault_in(task, {{true, false, true, true}}) != "");
+  CHECK(fault_in(task, {{true, true, false, true}}) != "");
+  CHECK(fault_in(task, {{false, false, true, true}}) != "");
+  task.tighten = true;
+  CHECK(fault_in(task, {{true, true, true, false}}) == "");
+  CHECK(fault_in(task, {{false, true, true, true}}) != "");
+}
+
+}  // namespace
+}  // namespace test
