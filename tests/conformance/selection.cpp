@@ -105,7 +105,8 @@ TEST_CASE("per_row prunes each row alone, on any axis") {
 TEST_CASE("n_of_m keeps N of every M, on any axis") {
   check_random(4000, 400, true, [](random& source, const layer& one) {
     const std::int64_t m = source.chance(0.5) ? source.between(1, 64) : source.pick({2, 4, 8, 16, 64});
-    return source.chance(0.3) ? sec::n_of_m{2, 4, source.chance(0.5) ? -1 : any_axis(source, one)}
+    const int half = source.pick({2, 2, 4});
+    return source.chance(0.4) ? sec::n_of_m{half, 2 * half, source.chance(0.5) ? -1 : any_axis(source, one)}
                               : sec::n_of_m{source.between(0, m), m, any_axis(source, one)};
   });
 }

@@ -16,11 +16,22 @@
 #define SECATEUR_INLINE inline
 #endif
 
-// An array of vectors stays in registers only if the loops over it are unrolled.
-#if defined(__GNUC__) && !defined(__CUDACC__)
+// SECATEUR_UNROLL: an array of vectors stays in registers only if the loops over it are unrolled.
+// SECATEUR_INDEPENDENT: no iteration reads what another writes. At -O2 g++ will not test that itself.
+#ifdef __GNUC__
 #define SECATEUR_UNROLL _Pragma("GCC unroll 16")
 #else
 #define SECATEUR_UNROLL
+#endif
+#if defined(__GNUC__) && !defined(__clang__)
+#define SECATEUR_INDEPENDENT _Pragma("GCC ivdep") SECATEUR_UNROLL
+#else
+#define SECATEUR_INDEPENDENT
+#endif
+
+// nvcc hands both pragmas on to the host compiler, but first warns that it does not know them.
+#ifdef __NVCC__
+#pragma nv_diag_suppress 1675
 #endif
 
 // The linker keeps one copy of each inline function. These two namespaces stop it from handing a

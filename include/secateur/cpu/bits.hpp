@@ -38,6 +38,19 @@ class bit_reader {
     return bits >> shift;
   }
 
+  /// Copies whole words from bit `first` on. At least eight more bits must follow them.
+  void copy_words(std::int64_t first, std::int64_t count, std::uint64_t* out) const {
+    const std::uint8_t* const in = data_ + (first >> 3);
+    const auto shift = static_cast<unsigned>(first & 7);
+    if (shift == 0) {
+      std::memcpy(out, in, static_cast<std::size_t>(count) * 8);
+      return;
+    }
+    for (std::int64_t i = 0; i < count; ++i) {
+      out[i] = load<std::uint64_t>(in + 8 * i) >> shift | std::uint64_t{in[8 * i + 8]} << (64 - shift);
+    }
+  }
+
   [[nodiscard]] bool any(std::int64_t first, std::int64_t count) const {
     for (std::int64_t i = 0; i < count; i += 64) {
       if ((word_at(first + i) & low_bits(count - i)) != 0) {
@@ -84,7 +97,17 @@ class bit_writer {
   }
 
   void append(const bit_reader& source, std::int64_t first, std::int64_t count) {
-    for (std::int64_t i = 0; i < count; i += 64) {
+    std::int64_t i = 0;
+    if (count >= 256) {
+      // Once the output is at the start of a word, the rest is a plain copy.
+      i = 64 - used_;
+      append(source.word_at(first), i);
+      const std::int64_t words = (count - i - 8) >> 6;
+      source.copy_words(first + i, words, word_);
+      word_ += words;
+      i += words * 64;
+    }
+    for (; i < count; i += 64) {
       append(source.word_at(first + i), std::min<std::int64_t>(64, count - i));
     }
   }

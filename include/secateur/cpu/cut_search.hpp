@@ -72,13 +72,14 @@ struct search_hint {
 };
 
 /// How far above `range.low` to count next. `streak` is how many counts in a row moved the low end,
-/// or minus how many moved the high end.
+/// or minus how many moved the high end. Aiming `overshoot` keys too far brings in the other end.
 template <class Key>
-std::uint64_t next_probe(const bracket<Key>& range, std::int64_t k, int streak, double spacing) {
+std::uint64_t next_probe(const bracket<Key>& range, std::int64_t k, int streak, double spacing,
+ std::int64_t overshoot) {
   const std::uint64_t span = range.span();
   const double gap = spacing > 0 ? spacing : static_cast<double>(span) / static_cast<double>(range.inside());
   const auto ranks = static_cast<double>(streak >= 0 ? k - range.up_to_low : range.up_to_high - k);
-  double step = (ranks + (streak >= 0 ? 0.25 : -0.25)) * gap;
+  double step = (ranks + static_cast<double>(overshoot) + (streak >= 0 ? 0.25 : -0.25)) * gap;
   auto limit = static_cast<double>(spacing > 0 ? span / 2 : span - 1);
   if (std::abs(streak) > 2) {
     // Interpolation is creeping up from one side: stride out, but no further than bisection would.
@@ -100,7 +101,7 @@ bracket<Key> narrow(bracket<Key> range, std::int64_t k, std::int64_t enough, con
   bool low_known = !hinted;
   bool high_known = !hinted;
   int streak = 0;
-  int idle = hinted ? 0 : 2;
+  int idle = !hinted && (range.low == below_all_keys<Key> || range.high == highest_key<Key>) ? 2 : 0;
   for (int step = 0; !done(); ++step) {
     if (idle >= 2) {
       // The counts fall in a gap between keys, so jump to the keys themselves.
@@ -116,7 +117,8 @@ bracket<Key> narrow(bracket<Key> range, std::int64_t k, std::int64_t enough, con
       const std::uint64_t distance =
           step > 16 && step % 2 == 0
               ? range.span() / 2
-              : next_probe(range, k, streak, low_known && high_known ? 0 : hint.spacing);
+              : next_probe(range, k, streak, low_known && high_known ? 0 : hint.spacing,
+ std::min(enough / 6, range.inside() / 16));
       probe = static_cast<Key>(static_cast<std::uint64_t>(std::int64_t{range.low}) + distance);
     }
     const std::int64_t count = keys.count_up_to(probe);

@@ -166,6 +166,7 @@ SECATEUR_INLINE void widen_blocks(const std::byte* __restrict in, std::int64_t c
   for (; i + 64 <= count; i += 64) {
     prefetch<64 * sizeof(From)>(in + i * width<From>);
     const real_block<Isa, From> values(in + i * width<From>);
+    SECATEUR_INDEPENDENT
     for (std::int64_t lane = 0; lane < 64; ++lane) {
       out[i + lane] = values[lane];
     }

@@ -13,7 +13,7 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// Up to a tile of every operand, as contiguous T.
+/// Elements of every operand as contiguous T: up to a tile, unless none needs its buffer.
 template <class T, class Operands>
 struct operand_tiles {
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): buffers are filled only when needed.
@@ -36,33 +36,41 @@ template <class Out, class Update, class... Blocks>
 SECATEUR_INLINE void update_block(Out* __restrict out, const Update& update,
                                   const Blocks&... blocks) {
   // g++ vectorises at -O2 only when the length is fixed.
+  SECATEUR_INDEPENDENT
   for (std::int64_t lane = 0; lane < 64; ++lane) {
     update(out[lane], blocks[lane]...);
   }
 }
 
-template <class Isa, class T, class Out, class Update, class... Pointers>
-SECATEUR_INLINE void evaluate_blocks(Out* out, std::int64_t wrap, std::int64_t count,
-                                     std::int64_t ahead, const Update& update, Pointers... inputs) {
+template <class Isa, class T, bool Fold, class Out, class Update, class... Pointers>
+SECATEUR_INLINE void evaluate_blocks(Out* out, std::int64_t count, std::int64_t ahead,
+                                     const Update& update, Pointers... inputs) {
+  // A local copy can live in registers.
+  alignas(64) Out lanes[Fold ? 64 : 1];
+  if constexpr (Fold) {
+    std::memcpy(lanes, out, sizeof lanes);
+  }
   std::int64_t i = 0;
   for (; i + 64 <= count; i += 64) {
     (prefetch<64 * sizeof(T)>(inputs + i * width<T>, ahead), ...);
-    update_block(out + (i & wrap), update, real_block<Isa, T>(inputs + i * width<T>)...);
+    update_block(Fold ? lanes : out + i, update, real_block<Isa, T>(inputs + i * width<T>)...);
+  }
+  if constexpr (Fold) {
+    std::memcpy(out, lanes, sizeof lanes);
   }
   for (; i < count; ++i) {
-    update(out[i & wrap], static_cast<real_of<T>>(load<T>(inputs + i * width<T>))...);
+    update(out[Fold ? i & 63 : i], static_cast<real_of<T>>(load<T>(inputs + i * width<T>))...);
   }
 }
 
-/// Calls `update(out[i & wrap], operands[i]...)` for each i below `count`. `wrap` is one less than
-/// a power of two of at least 64. The caller will next read `ahead` bytes further on.
-template <class T, class Operands, class Out, class Update>
+/// Calls `update(out[i], operands[i]...)` for each i below `count`, or with `out[i % 64]` if `Fold`.
+/// The caller will next read `ahead` bytes further on.
+template <bool Fold = false, class T, class Operands, class Out, class Update>
 void evaluate(instruction_set set, const operand_tiles<T, Operands>& tiles, std::int64_t count,
-              const Update& update, Out* out, std::int64_t wrap = -1,
-              std::int64_t ahead = stream_distance) {
+              const Update& update, Out* out, std::int64_t ahead = stream_distance) {
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     dispatch(set, [&](auto isa) {
-      evaluate_blocks<decltype(isa), T>(out, wrap, count, ahead, update, tiles.data[I]...);
+      evaluate_blocks<decltype(isa), T, Fold>(out, count, ahead, update, tiles.data[I]...);
     });
   }(std::make_index_sequence<Operands::count>{});
 }

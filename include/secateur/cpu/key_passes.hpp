@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <utility>
 
 #include "secateur/cpu/cut_search.hpp"
 #include "secateur/cpu/key_source.hpp"
@@ -13,21 +14,15 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// Memory that a caller will need next. Passes over cached keys fetch it a line at a time.
-struct lookahead {
-  const std::byte* next = nullptr;
-  std::int64_t lines = 0;
-};
-
 template <class Isa, class Key>
-SECATEUR_INLINE std::int64_t count_blocks(key_span<Key> keys, Key limit, lookahead ahead) {
+SECATEUR_INLINE std::int64_t count_blocks(key_span<Key> keys, Key limit, std::int64_t ahead) {
   std::int64_t above = 0;
   std::int64_t i = 0;
-  for (const std::int64_t end = std::min(ahead.lines * 64, keys.count - 63); i < end; i += 64) {
-    prefetch<64, 2>(ahead.next, i);
+  for (; i + 64 <= keys.count; i += 64) {
+    prefetch<64, 2>(keys.data + i * width<Key>, ahead);
     above += std::popcount(keys.template block<Isa>(i).above(limit));
   }
-  for (; i < keys.count; i += 64) {
+  if (i < keys.count) {
     above += std::popcount(keys.template block<Isa>(i).above(limit) & low_bits(keys.count - i));
   }
   return keys.count - above;
@@ -65,14 +60,12 @@ template <class Key>
 struct cached_keys {
   instruction_set set;
   key_span<Key> keys;
-  lookahead* ahead = nullptr;
+  /// Memory would sit idle during passes over cached keys. So each count fetches another line in
+  /// every block's worth of the bytes that lie this far on, which the caller will need next.
+  mutable std::int64_t ahead = 0;
 
   [[nodiscard]] std::int64_t count_up_to(Key limit) const {
-    lookahead now;
-    if (ahead != nullptr) {
-      now = {ahead->next, std::min(ahead->lines, keys.count / 64)};
-      *ahead = {now.next + now.lines * 64, ahead->lines - now.lines};
-    }
+    const std::int64_t now = std::exchange(ahead, ahead == 0 ? 0 : ahead + 64);
     return dispatch(set, [&](auto isa) { return count_blocks<decltype(isa)>(keys, limit, now); });
   }
 
@@ -89,12 +82,12 @@ template <class Isa, class Key>
 SECATEUR_INLINE bool cut_blocks(key_span<Key> keys, Key infinity, cut<Key>& at, bit_writer& out) {
   const Key key = at.key;
   std::int64_t ties = at.ties;
-  bool nan = false;
+  block_of<Isa, Key> peak;
   for (std::int64_t i = 0; i < keys.count; i += 64) {
     const std::int64_t count = std::min<std::int64_t>(64, keys.count - i);
     prefetch<64 * sizeof(Key)>(keys.data + i * width<Key>);
     const auto block = keys.template block<Isa>(i);
-    nan |= block.any_above(infinity);
+    block.raise(peak);
     std::uint64_t kept = block.above(ties == 0 ? static_cast<Key>(key - 1) : key);
     if (ties != 0 && ties != cut<Key>::all_ties) {
       std::uint64_t tied = block.above(static_cast<Key>(key - 1)) & ~kept & low_bits(count);
@@ -110,7 +103,7 @@ SECATEUR_INLINE bool cut_blocks(key_span<Key> keys, Key infinity, cut<Key>& at, 
     out.append(kept, count);
   }
   at.ties = ties;
-  return nan;
+  return peak.above(infinity) != 0;
 }
 
 /// Appends the bits that a cut gives these keys, and uses up its ties. Returns whether it met a NaN,

@@ -93,8 +93,8 @@ bracket_plan<Key> plan_brackets(cpu& ex, const key_sequence<Key>& keys, std::int
                                 std::int64_t capacity) {
   // The band shrinks with the root of the sample, so this size balances the cost of the two.
   const auto total = static_cast<double>(keys.size());
-  const std::int64_t runs = 2 * std::max<std::int64_t>(
-      1, static_cast<std::int64_t>(std::cbrt(total * total)) / (2 * sample_run));
+  const std::int64_t runs =
+      2 * std::max<std::int64_t>(1, static_cast<std::int64_t>(std::cbrt(total * total)) / sample_run);
   const std::int64_t size = runs * sample_run;
   scratch_scope scratch(ex);
   Key* const buffer = scratch.take<Key>(key_room(size));

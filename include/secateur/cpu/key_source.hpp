@@ -96,7 +96,7 @@ void report_nan(cpu& ex, const key_source<Key>* sources, std::int64_t tensors) {
       const key_span<Key> keys = source.read(ex.instructions(), first, count, buffer);
       const std::int64_t index = dispatch(ex.instructions(), [&](auto isa) {
         std::int64_t i = 0;
-        while (i < count && !keys.template block<decltype(isa)>(i).any_above(source.infinity)) {
+        while (i < count && keys.template block<decltype(isa)>(i).above(source.infinity) == 0) {
           i += 64;
         }
         while (i < count && keys[i] <= source.infinity) {

@@ -14,28 +14,38 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// 2:4 on groups of consecutive keys, with all matches in registers.
-template <class Isa, class Key>
-SECATEUR_INLINE bool two_of_four(key_span<Key> keys, Key infinity, std::uint64_t* words) {
-  constexpr std::uint64_t first = 0x1111111111111111U;  // of each group
-  bool nan = false;
+/// Keeps half of every M consecutive keys, with all matches in registers. M divides 64.
+template <class Isa, int M, class Key>
+SECATEUR_INLINE bool keep_upper_halves(key_span<Key> keys, Key infinity, std::uint64_t* words) {
+  constexpr std::uint64_t first_of_each = ~std::uint64_t{0} / low_bits(M);
+  block_of<Isa, Key> peak;
   for (std::int64_t i = 0; i < keys.count; i += 64) {
     prefetch<64 * sizeof(Key)>(keys.data + i * width<Key>);
     const auto block = keys.template block<Isa>(i);
-    nan |= block.any_above(infinity);
-    const std::uint64_t next = block.above(keys.template block<Isa>(i + 1));
-    const std::uint64_t second = block.above(keys.template block<Isa>(i + 2));
-    const std::uint64_t third = block.above(keys.template block<Isa>(i + 3));
-    // Whether each key beats the one that is 1, 2 and 3 places on, counted round its group.
-    const std::uint64_t a = (next & first * 7) | (~third << 3U & first * 8);
-    const std::uint64_t b = (second & first * 3) | (~second << 2U & first * 12);
-    const std::uint64_t c = (third & first) | (~next << 1U & first * 14);
-    words[i >> 6] = (a & b) | (c & (a | b));
+    block.raise(peak);
+    std::uint64_t above[M];
+    SECATEUR_UNROLL
+    for (int gap = 1; gap < M; ++gap) {
+      above[gap] = block.above(keys.template block<Isa>(i + gap));
+    }
+    std::uint64_t more_wins_than[M / 2] = {};
+    SECATEUR_UNROLL
+    for (int gap = 1; gap < M; ++gap) {
+      // Each key meets the one `gap` places on, counted round its group.
+      const std::uint64_t direct = first_of_each * low_bits(M - gap);
+      const std::uint64_t wins = (above[gap] & direct) | (~above[M - gap] << (M - gap) & ~direct);
+      SECATEUR_UNROLL
+      for (int count = M / 2 - 1; count > 0; --count) {
+        more_wins_than[count] |= more_wins_than[count - 1] & wins;
+      }
+      more_wins_than[0] |= wins;
+    }
+    words[i >> 6] = more_wins_than[M / 2 - 1];
   }
   if (keys.count % 64 != 0) {
     words[keys.count / 64] &= low_bits(keys.count % 64);
   }
-  return nan;
+  return peak.above(infinity) != 0;
 }
 
 /// Slabs of up to M lines of `stride` keys, end to end. A group is one column of a slab.
@@ -61,11 +71,11 @@ class group_tile {
     std::uint64_t defeats[words][6];
     std::uint64_t paired[words];
     std::uint64_t wins[2 * words + 1] = {};
-    bool nan = false;
+    block_of<Isa, Key> peak;
     const std::int64_t used = word_count(keys.count);
     for (std::int64_t w = 0; w < used; ++w) {
       prefetch<64 * sizeof(Key)>(keys.data + w * 64 * width<Key>, keys.count * width<Key>);
-      nan |= keys.template block<Isa>(w * 64).any_above(infinity);
+      keys.template block<Isa>(w * 64).raise(peak);
       kept[w] = n > 0 ? ~std::uint64_t{0} : 0;
       paired[w] = ~std::uint64_t{0};
       for (int plane = 0; plane < planes; ++plane) {
@@ -91,7 +101,7 @@ class group_tile {
         kept[w] &= ~(to_later | to_earlier);
       }
     }
-    return nan;
+    return peak.above(infinity) != 0;
   }
 
  private:
@@ -121,8 +131,8 @@ class group_selector {
   /// Returns false if a key is NaN.
   bool run() {
     clear_padding(result_, source_.size);
-    if (n_ == 2 && m_ == 4 && along_.inner == 1 && along_.extent % 4 == 0) {
-      select_two_of_four();
+    if ((m_ == 4 || m_ == 8) && 2 * n_ == m_ && along_.inner == 1 && along_.extent % m_ == 0) {
+      select_upper_halves();
     } else if (m_ * along_.inner <= group_tile::capacity) {
       select_in_whole_slabs();
     } else {
@@ -147,12 +157,15 @@ class group_selector {
     }
   }
 
-  void select_two_of_four() {
+  void select_upper_halves() {
     parallel_tiles(ex_, source_.size, [&](std::int64_t first, std::int64_t count) {
       alignas(64) Key buffer[key_room(tile_size)];
       const key_span<Key> keys = source_.read(ex_.instructions(), first, count, buffer);
+      std::uint64_t* const words = result_ + first / 64;
+      prefetch<tile_size / 8>(words, tile_size / 2);
       if (dispatch(ex_.instructions(), [&](auto isa) {
-            return two_of_four<decltype(isa)>(keys, source_.infinity, result_ + first / 64);
+            return m_ == 4 ? keep_upper_halves<decltype(isa), 4>(keys, source_.infinity, words)
+ : keep_upper_halves<decltype(isa), 8>(keys, source_.infinity, words);
           })) {
         nan_ = true;
       }

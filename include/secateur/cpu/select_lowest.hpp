@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "secateur/core/executor.hpp"
+#include "secateur/cpu/band.hpp"
 #include "secateur/cpu/key_sample.hpp"
 
 // Prunes the k lowest keys of any number of tensors, in about one read.
@@ -21,51 +22,6 @@ inline namespace SECATEUR_BASELINE {
 
 /// The keys that one task sweeps. A place within it fits 16 bits.
 inline constexpr std::int64_t chunk_size = 1 << 15;
-
-struct sweep_counts {
-  std::int64_t above = 0;
-  std::int64_t inside = 0;
-  bool nan = false;
-};
-
-/// Writes whether each key is above `high`. If `places` is set, lists the keys in (low, high] there,
-/// numbered from `base`, and may write three entries more.
-template <class Isa, class Key>
-SECATEUR_INLINE sweep_counts sweep_blocks(key_span<Key> keys, Key low, Key high, Key infinity,
-                                          std::uint64_t* words, std::int64_t base,
-                                          std::uint16_t* places) {
-  sweep_counts counts;
-  for (std::int64_t i = 0; i < keys.count; i += 64) {
-    prefetch<64 * sizeof(Key)>(keys.data + i * width<Key>);
-    const auto block = keys.template block<Isa>(i);
-    counts.nan |= block.any_above(infinity);
-    std::uint64_t above = block.above(high);
-    std::uint64_t inside = block.above(low) & ~above;
-    if (keys.count - i < 64) [[unlikely]] {
-      above &= low_bits(keys.count - i);
-      inside &= low_bits(keys.count - i);
-    }
-    *words++ = above;
-    counts.above += std::popcount(above);
-    const int found = std::popcount(inside);
-    if (places != nullptr) {
-      // Few blocks have more than three, and writing three blindly avoids a branch that is a toss-up.
-      std::uint16_t* out = places + counts.inside;
-      const auto list_next = [&] {
-        *out++ = static_cast<std::uint16_t>(base + i + std::countr_zero(inside));
-        inside &= inside - 1;
-      };
-      list_next();
-      list_next();
-      list_next();
-      while (inside != 0) [[unlikely]] {
-        list_next();
-      }
-    }
-    counts.inside += found;
-  }
-  return counts;
-}
 
 template <class Key>
 class lowest_selector {
@@ -162,7 +118,7 @@ class lowest_selector {
   struct alignas(64) workspace {
     Key keys[key_room(chunk_size)];
     Key band[chunk_size];
-    std::uint16_t places[chunk_size + 3];
+    std::uint16_t places[chunk_size + 2];
   };
 
   static std::int64_t count_chunks(const key_sequence<Key>& keys) {
@@ -199,14 +155,11 @@ class lowest_selector {
     for (std::int64_t base = 0; base < one.size(); base += tile_size) {
       const key_span<Key> keys = one.source->read(
           set_, one.first + base, std::min(tile_size, one.size() - base), space.keys);
-      std::uint16_t* const places = collect ? space.places + total.inside : nullptr;
-      const sweep_counts counts = dispatch(set_, [&](auto isa) {
-        return sweep_blocks<decltype(isa)>(keys, low, high, one.source->infinity,
-                                           one.words + base / 64, base, places);
-      });
-      for (std::int64_t i = 0; collect && i < counts.inside; ++i) {
-        space.band[total.inside + i] = keys[places[i] - base];
-      }
+      const band_list<Key> band{space.band + total.inside, space.places + total.inside};
+      prefetch<tile_size / 8>(one.words + base / 64, tile_size / 2);
+      const sweep_counts counts =
+          sweep_keys(set_, keys, low, high, one.source->infinity, one.words + base / 64, base,
+                     collect ? band : band_list<Key>{});
       total = {total.above + counts.above, total.inside + counts.inside, total.nan || counts.nan};
     }
     return total;
@@ -247,7 +200,7 @@ class lowest_selector {
     } else if (swept.inside() <= capacity_) {
       const cached_keys<Key> band{set_, padded_keys(band_, swept.inside())};
       search_hint<Key> no_hint;
-      patch_band(band.find_cut(k_ - swept.up_to_low, no_hint));
+      patch_chunks(band.find_cut(k_ - swept.up_to_low, no_hint));
     } else {
       return false;
     }
@@ -273,25 +226,21 @@ class lowest_selector {
   }
 
   /// The sweep pruned the whole band. The keys beyond the cut come back.
-  void patch_band(cut<Key> at) {
-    if (at.ties != cut<Key>::all_ties) {
-      for_each_chunk([&](chunk& one, workspace& /*space*/) {
-        one.ties = std::count(band_ + one.band_start, band_ + one.band_start + one.inside, at.key);
-      });
-    }
+  void patch_chunks(cut<Key> at) {
     for (chunk* one = chunks_; one != chunks_ + chunk_count_; ++one) {
-      one->ties = at.ties == cut<Key>::all_ties ? one->inside : std::min(one->ties, at.ties);
-      at.ties -= at.ties == cut<Key>::all_ties ? 0 : one->ties;
-    }
-    for_each_chunk([this, key = at.key](chunk& one, workspace& /*space*/) {
-      const Key* const band = band_ + one.band_start;
-      const std::uint16_t* const places = places_ + one.band_start;
-      auto* const bytes = reinterpret_cast<std::uint8_t*>(one.words);
-      for (std::int64_t i = 0, count = one.inside, ties = one.ties; i < count; ++i) {
-        ties -= band[i] == key ? 1 : 0;
-        const unsigned kept = (band[i] > key) | ((band[i] == key) & (ties < 0));
-        bytes[places[i] >> 3U] |= static_cast<std::uint8_t>(kept << (places[i] & 7U));
+      one->ties = at.ties == 0 ? 0 : cut<Key>::all_ties;
+      if (at.ties != 0 && at.ties != cut<Key>::all_ties) {
+        const cached_keys<Key> own{set_, {bytes_of(band_ + one->band_start), one->inside}};
+        const std::int64_t ties =
+            own.count_up_to(at.key) - own.count_up_to(static_cast<Key>(at.key - 1));
+        one->ties = ties > at.ties ? at.ties : one->ties;
+        at.ties -= std::min(ties, at.ties);
       }
+    }
+    for_each_chunk([&](chunk& one, workspace& /*space*/) {
+      prefetch<chunk_size / 8>(one.words, chunk_size / 8);
+      patch_band<Key>({band_ + one.band_start, places_ + one.band_start}, one.inside,
+                      {at.key, one.ties}, one.words);
     });
   }
 

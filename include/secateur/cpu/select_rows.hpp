@@ -13,6 +13,39 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
+/// The longest row that one thread takes alone. A place within it fits 16 bits.
+inline constexpr std::int64_t longest_cached_row = 1 << 16;
+
+/// Appends the bits of one row. Returns whether it met a NaN.
+template <class Key>
+bool append_row(const cached_keys<Key>& row, Key infinity, std::int64_t k, search_hint<Key>& hint,
+                bit_writer& out) {
+  // The last few counts each gain only a key or two, so a long row makes them on a band.
+  constexpr std::int64_t most = 256;
+  const std::int64_t length = row.keys.count;
+  const std::int64_t ahead = row.ahead;
+  const std::int64_t enough = length >= 2048 ? std::min(length / 96, most) : 0;
+  const bracket<Key> range = narrow(bracket<Key>::everything(length), k, enough, row, hint);
+  if (range.settles(k)) {
+    cut<Key> at = range.cut_for(k);
+    return write_cut(row.set, row.keys, infinity, at, out);
+  }
+  std::uint64_t words[longest_cached_row / 64];
+  alignas(64) Key keys[key_room(most)];
+  std::uint16_t places[most + 2];
+  const band_list<Key> band{keys, places};
+  const sweep_counts swept =
+      sweep_keys(row.set, row.keys, range.low, range.high, infinity, words, 0, band, ahead);
+  const cached_keys<Key> few{row.set, padded_keys(keys, swept.inside)};
+  const std::int64_t rest = k - range.up_to_low;
+  search_hint<Key> within;
+  const bracket<Key> last = narrow<Key>({range.low, range.high, 0, swept.inside}, rest, 0, few, within);
+  patch_band(band, swept.inside, last.cut_for(rest), words);
+  hint.key = last.high;
+  out.append({words, length}, 0, length);
+  return swept.nan;
+}
+
 /// Rows of one piece are searched where they lie, while the next row is on its way to the cache.
 template <class Key>
 bool select_in_whole_rows(cpu& ex, const key_source<Key>& source, const axis_split& rows,
@@ -27,14 +60,10 @@ bool select_in_whole_rows(cpu& ex, const key_source<Key>& source, const axis_spl
     bit_writer out(result, row * length);
     search_hint<Key> hint;
     for (; row < last; ++row) {
-      lookahead ahead;
-      if (source.stored != nullptr && row + 1 < last) {
-        ahead = {source.stored + (row + 1) * length * width<Key>, length * width<Key> / 64};
-      }
       const key_span<Key> keys =
           source.read(set, row * length, length, buffers + worker * key_room(length));
-      cut<Key> at = cached_keys<Key>{set, keys, &ahead}.find_cut(k, hint);
-      if (write_cut(set, keys, source.infinity, at, out)) {
+      const bool in_place = keys.data != bytes_of(buffers + worker * key_room(length));
+      if (append_row<Key>({set, keys, in_place ? length * width<Key> : 0}, source.infinity, k, hint, out)) {
         nan = true;
       }
     }
@@ -50,7 +79,7 @@ bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_spl
   const std::int64_t room = key_room(length);
   const std::int64_t words = word_count(length);
   const std::int64_t batch = std::clamp<std::int64_t>(
-      std::min(2 * tuning_of(ex).cached_keys / room, tile_size / rows.inner), 1, rows.extent);
+      std::min({4 * tuning_of(ex).cached_keys / room, tile_size / rows.inner, std::int64_t{32}}), 1, rows.extent);
   const work_split work(ex, ceil_div(rows.extent, batch), batch * length);
   scratch_scope scratch(ex);
   Key* const all_keys = scratch.take<Key>(work.workers * batch * room);
@@ -71,6 +100,9 @@ bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_spl
           source.copy(set, piece_start(o), rows.inner, keys + o * rows.inner);
           continue;
         }
+        if (source.stored != nullptr) {
+          prefetch<32 * sizeof(Key) + 64>(source.stored, piece_start(o + 8) * width<Key>);
+        }
         alignas(64) Key buffer[key_room(tile_size)];
         const key_span<Key> pieces = source.read(set, piece_start(o), count * rows.inner, buffer);
         for (std::int64_t i = 0; i < rows.inner; ++i) {
@@ -81,16 +113,24 @@ bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_spl
       }
       for (std::int64_t row = 0; row < count; ++row) {
         const key_span<Key> own = padded_keys(keys + row * room, length);
-        cut<Key> at = cached_keys<Key>{set, own}.find_cut(k, hint);
         clear_padding(bits + row * words, length);
         bit_writer out(bits + row * words, 0);
-        if (write_cut(set, own, source.infinity, at, out)) {
+        if (append_row<Key>({set, own}, source.infinity, k, hint, out)) {
           nan = true;
         }
       }
       const bit_reader chosen(bits, count * words * 64);
       for (std::int64_t o = 0; o < rows.outer; ++o) {
         bit_writer out(result, piece_start(o));
+        prefetch<64>(result, piece_start(o + 8) / 8);
+        if (rows.inner == 1) {
+          std::uint64_t column = 0;
+          for (std::int64_t row = 0; row < count; ++row) {
+            column |= (bits[row * words + (o >> 6)] >> (o & 63) & 1U) << row;
+          }
+          out.append(column, count);
+          continue;
+        }
         for (std::int64_t row = 0; row < count; ++row) {
           out.append(chosen, row * words * 64 + o * rows.inner, rows.inner);
         }
@@ -149,7 +189,7 @@ template <class Key>
     return true;
   }
   clear_padding(result, source.size);
-  if (rows.outer * rows.inner > 2 * tuning_of(ex).cached_keys) {
+  if (rows.outer * rows.inner > std::min(tuning_of(ex).cached_keys, longest_cached_row)) {
     return select_in_long_rows(ex, source, rows, k, result);
   }
   return rows.outer == 1 ? select_in_whole_rows(ex, source, rows, k, result)

@@ -18,23 +18,31 @@ struct term_source {
   const void* field;
   const tiling* units;
   bit_reader kept;
-  /// sums[i & wrap] += term(first + i), for up to a tile. The next call starts `ahead` elements on,
+  std::int64_t longest;  ///< The most elements that one call of `add` takes.
+  /// sums[fold ? i % 64 : i] += term(first + i). The next call starts `ahead` elements on,
   /// or 0 if it simply continues.
   void (*add)(instruction_set set, const term_source& self, std::int64_t first, std::int64_t count,
-              double* sums, std::int64_t wrap, std::int64_t ahead);
+              double* sums, bool fold, std::int64_t ahead);
   double (*finish)(double sum);
 };
 
 template <class T, class Field>
 void add_terms(instruction_set set, const term_source& source, std::int64_t first,
-               std::int64_t count, double* sums, std::int64_t wrap, std::int64_t ahead) {
+               std::int64_t count, double* sums, bool fold, std::int64_t ahead) {
   const auto& field = *static_cast<const Field*>(source.field);
   const operand_tiles<T, decltype(field.inputs)> tiles(set, field.inputs, source.kept, first, count);
   const auto add = [&term = field.term](double& sum, auto... values) {
-    const auto value = static_cast<double>(term(static_cast<double>(values)...));
+    // A magnitude is exact in any type, and takes half the instructions before widening.
+    using argument = std::conditional_t<std::is_same_v<decltype(Field::term), magnitude>, real_of<T>, double>;
+    const auto value = static_cast<double>(term(static_cast<argument>(values)...));
     sum += value;
   };
-  evaluate(set, tiles, count, add, sums, wrap, ahead == 0 ? stream_distance : ahead * width<T>);
+  const std::int64_t distance = ahead == 0 ? stream_distance : ahead * width<T>;
+  if (fold) {
+    evaluate<true>(set, tiles, count, add, sums, distance);
+  } else {
+    evaluate(set, tiles, count, add, sums, distance);
+  }
 }
 
 template <class Operands, class Term, class Finish>
@@ -42,33 +50,30 @@ term_source terms_of(const summed_field<Operands, Term, Finish>& field, bit_read
   const auto add = visit_dtype<typename Operands::element_type>(
       field.inputs.element(),
       []<class T>(T /*unused*/) { return &add_terms<T, summed_field<Operands, Term, Finish>>; });
-  return {&field, &field.units, kept, add, [](double sum) { return Finish{}(sum); }};
+  const bool in_place = !kept && std::all_of(std::begin(field.inputs.views), std::end(field.inputs.views), [&](const any_view<host>& view) {
+    return view.is_contiguous() && view.dtype() == field.inputs.element();
+  });
+  return {&field, &field.units, kept, in_place ? std::int64_t{1} << 30 : tile_size, add, [](double sum) { return Finish{}(sum); }};
 }
 
 /// From this length on, a run is summed along itself; shorter runs are summed across lines.
 inline constexpr std::int64_t long_run = 64;
 
-/// Element i of a line goes to lane i mod `lanes`, and the lanes are then folded in halves.
+/// Element i of a line goes to lane i mod 64, and the lanes are then added in a fixed tree.
 inline double sum_along(instruction_set set, const term_source& terms, const strip_layout& layout,
                         const strip& unit) {
-  constexpr std::int64_t most_lanes = 256;
-  const std::int64_t lanes = layout.run() >= 2048 ? most_lanes : 64;
-  alignas(64) double sums[most_lanes];
-  std::fill_n(sums, lanes, 0.0);
+  alignas(64) double sums[64] = {};
   for (std::int64_t line = 0; line < unit.lines; ++line) {
     const std::int64_t start = layout.line_start(unit, line);
-    for (std::int64_t i = 0; i < unit.width; i += tile_size) {
-      terms.add(set, terms, start + i, std::min(tile_size, unit.width - i), sums, lanes - 1,
+    for (std::int64_t i = 0; i < unit.width; i += terms.longest) {
+      terms.add(set, terms, start + i, std::min(terms.longest, unit.width - i), sums, true,
                 unit.lines > 1 && unit.width < tile_size ? layout.line_step() : 0);
     }
   }
-  for (std::int64_t rest = lanes / 2; rest >= 8; rest /= 2) {
-    for (std::int64_t i = 0; i < rest; i += 8) {
-      double upper[8];
-      std::copy_n(sums + rest + i, 8, upper);
-      for (std::int64_t lane = 0; lane < 8; ++lane) {
-        sums[i + lane] += upper[lane];
-      }
+  for (std::int64_t i = 8; i < 64; i += 8) {
+    SECATEUR_INDEPENDENT
+    for (std::int64_t lane = 0; lane < 8; ++lane) {
+      sums[lane] += sums[i + lane];
     }
   }
   return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
@@ -80,7 +85,7 @@ inline void sum_across(instruction_set set, const term_source& terms, const stri
   alignas(64) double columns[tile_size];
   std::fill_n(columns, units.width, 0.0);
   for (std::int64_t line = 0; line < units.lines; ++line) {
-    terms.add(set, terms, layout.line_start(units, line), units.width, columns, -1,
+    terms.add(set, terms, layout.line_start(units, line), units.width, columns, false,
               units.lines > 1 ? layout.line_step() : 0);
   }
   for (std::int64_t unit = 0, column = 0; unit < units.units; ++unit) {

@@ -20,6 +20,8 @@ struct avx2 {
   template <class Key>
   class block {
    public:
+    block() = default;
+
     [[SECATEUR_TARGET]] explicit block(const std::byte* data, Key significant = -1) {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
@@ -37,10 +39,10 @@ struct avx2 {
       return compare<1>(other.parts_);
     }
 
-    [[nodiscard, SECATEUR_TARGET]] bool any_above(Key limit) const {
-      __m256i most = parts_[0];
+    [[SECATEUR_TARGET]] void raise(block& peak) const {
       SECATEUR_UNROLL
-      for (std::size_t i = 1; i < count; ++i) {
+      for (std::size_t i = 0; i < count; ++i) {
+        __m256i& most = peak.parts_[i % 2];
         if constexpr (sizeof(Key) == 2) {
           most = _mm256_max_epi16(most, parts_[i]);
         } else if constexpr (sizeof(Key) == 4) {
@@ -49,7 +51,6 @@ struct avx2 {
           most = _mm256_blendv_epi8(most, parts_[i], greater(parts_[i], most));
         }
       }
-      return _mm256_movemask_epi8(greater(most, splat(limit))) != 0;
     }
 
     [[SECATEUR_TARGET]] void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
@@ -136,7 +137,7 @@ struct avx2 {
       return static_cast<std::uint32_t>(_mm256_movemask_epi8(bytes));
     }
 
-    __m256i parts_[count];
+    __m256i parts_[count] = {};
   };
 
   template <class Narrow>
@@ -147,8 +148,11 @@ struct avx2 {
       if constexpr (std::same_as<Narrow, half>) {
         _mm256_storeu_ps(out + i, _mm256_cvtph_ps(narrow));
       } else {
-        _mm256_storeu_ps(out + i,
-                         _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(narrow), 16)));
+        // Value j goes to the upper half of lane j; an index with its top bit set gives zero.
+        const __m256i places = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1,
+                                                 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+        _mm256_storeu_ps(out + i, _mm256_castsi256_ps(_mm256_shuffle_epi8(
+                                      _mm256_broadcastsi128_si256(narrow), places)));
       }
     }
   }

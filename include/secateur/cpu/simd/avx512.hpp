@@ -22,6 +22,8 @@ struct avx512 {
   template <class Key>
   class block {
    public:
+    block() = default;
+
     [[SECATEUR_TARGET]] explicit block(const std::byte* data, Key significant = -1) {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
@@ -38,10 +40,10 @@ struct avx512 {
       return compare<0, count, 1>(other.parts_);
     }
 
-    [[nodiscard, SECATEUR_TARGET]] bool any_above(Key limit) const {
-      __m512i most = parts_[0];
+    [[SECATEUR_TARGET]] void raise(block& peak) const {
       SECATEUR_UNROLL
-      for (std::size_t i = 1; i < count; ++i) {
+      for (std::size_t i = 0; i < count; ++i) {
+        __m512i& most = peak.parts_[i];
         if constexpr (sizeof(Key) == 2) {
           most = _mm512_max_epi16(most, parts_[i]);
         } else if constexpr (sizeof(Key) == 4) {
@@ -50,7 +52,6 @@ struct avx512 {
           most = _mm512_maskz_max_epi64(0xff, most, parts_[i]);
         }
       }
-      return greater(most, splat(limit)) != 0;
     }
 
     [[SECATEUR_TARGET]] void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
@@ -110,7 +111,7 @@ struct avx512 {
       }
     }
 
-    __m512i parts_[count];
+    __m512i parts_[count] = {};
   };
 
   template <class Narrow>
@@ -121,8 +122,11 @@ struct avx512 {
       if constexpr (std::same_as<Narrow, half>) {
         _mm512_storeu_ps(out + i, _mm512_maskz_cvtph_ps(0xffff, narrow));
       } else {
-        const __m512i wide = _mm512_maskz_cvtepu16_epi32(0xffff, narrow);
-        _mm512_storeu_si512(out + i, _mm512_maskz_slli_epi32(0xffff, wide, 16));
+        // Value j goes to the upper half of lane j, and the mask zeroes the lower.
+        const __m512i places = _mm512_maskz_slli_epi32(
+            0xffff, _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15), 16);
+        _mm512_storeu_si512(out + i, _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, places,
+                                                                    _mm512_castsi256_si512(narrow)));
       }
     }
   }

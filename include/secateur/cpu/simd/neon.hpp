@@ -18,6 +18,8 @@ struct neon {
   template <class Key>
   class block {
    public:
+    block() = default;
+
     SECATEUR_INLINE explicit block(const std::byte* data, Key significant = -1) {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
@@ -34,13 +36,12 @@ struct neon {
       return compare<1>(other.parts_);
     }
 
-    [[nodiscard]] SECATEUR_INLINE bool any_above(Key limit) const {
-      vector most = parts_[0];
+    SECATEUR_INLINE void raise(block& peak) const {
       SECATEUR_UNROLL
-      for (std::size_t i = 1; i < count; ++i) {
+      for (std::size_t i = 0; i < count; ++i) {
+        vector& most = peak.parts_[i % 4];
         most = parts_[i] > most ? parts_[i] : most;
       }
-      return vmaxvq_u32(bit_cast<uint32x4_t>(most > limit)) != 0;
     }
 
     SECATEUR_INLINE void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
@@ -85,7 +86,7 @@ struct neon {
       return vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(all, all)), 0);
     }
 
-    vector parts_[count];
+    vector parts_[count] = {};
   };
 
   template <class Narrow>

@@ -17,6 +17,9 @@ struct portable {
   template <class Key>
   class block {
    public:
+    /// All lanes 0.
+    block() = default;
+
     /// Loads from any alignment, and keeps the `significant` bits of each lane.
     SECATEUR_INLINE explicit block(const std::byte* data, Key significant = -1) {
       for (int i = 0; i < 64; ++i) {
@@ -40,12 +43,11 @@ struct portable {
       return pack(flags);
     }
 
-    [[nodiscard]] SECATEUR_INLINE bool any_above(Key limit) const {
-      Key any = 0;
-      for (const Key lane : lanes_) {
-        any |= static_cast<Key>(lane > limit ? -1 : 0);
+    /// Makes the highest lane of `peak` at least as high as the highest here.
+    SECATEUR_INLINE void raise(block& peak) const {
+      for (int i = 0; i < 64; ++i) {
+        peak.lanes_[i] = lanes_[i] > peak.lanes_[i] ? lanes_[i] : peak.lanes_[i];
       }
-      return any != 0;
     }
 
     /// Stores the lanes whose bit is set, and `fill` in place of the others.
@@ -74,7 +76,7 @@ struct portable {
       return bits;
     }
 
-    Key lanes_[64];
+    Key lanes_[64] = {};
   };
 
   /// Converts 64 halves or bfloat16s, at any alignment.
