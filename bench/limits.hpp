@@ -33,15 +33,16 @@ inline sec::cpu& limit_executor() {
 template <class Step>
 void stream(std::int64_t bytes, const Step& step) {
   sec::cpu& ex = limit_executor();
-  sec::detail::parallel_for(ex, {ex, bytes / 256, 64}, [&](int, std::int64_t begin, std::int64_t end) {
-    sec::detail::dispatch(ex.instructions(), [=](auto isa) {
-      const Step local = step;
-      typename decltype(isa)::floats lanes{};
-      for (std::int64_t i = begin; i < end; ++i) {
-        local(lanes, i * 256);
-      }
-    });
-  });
+  sec::detail::parallel_for(ex, {ex, bytes / 256, 64},
+                            [&](int, std::int64_t begin, std::int64_t end) {
+                              sec::detail::dispatch(ex.instructions(), [=](auto isa) {
+                                const Step local = step;
+                                typename decltype(isa)::floats lanes{};
+                                for (std::int64_t i = begin; i < end; ++i) {
+                                  local(lanes, i * 256);
+                                }
+                              });
+                            });
 }
 
 /// One form for each prefetch distance; 0 leaves it to the hardware.
@@ -58,7 +59,7 @@ limit at_each_distance(const char* name, const Make& make) {
 template <class... Views>
 limit read(const Views&... views) {
   const std::vector<sec::any_view<>> inputs{views...};
-  return at_each_distance("reads", [=](std::int64_t distance) {
+  return at_each_distance("read", [=](std::int64_t distance) {
     return [=] {
       for (const auto& view : inputs) {
         stream(view.size() * size_of(view.dtype()),
@@ -82,7 +83,7 @@ limit read(const Views&... views) {
 inline limit scale_in_place(const sec::any_view<>& view) {
   float factor = 1;
   benchmark::DoNotOptimize(factor);
-  return at_each_distance("scalings", [=](std::int64_t distance) {
+  return at_each_distance("scale", [=](std::int64_t distance) {
     return [=] {
       stream(view.size() * size_of(view.dtype()),
              [data = view.writable_data(), distance, factor](auto& lanes, std::int64_t offset) {

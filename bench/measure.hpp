@@ -33,7 +33,8 @@ inline double seconds_for(const work& run, const work& prepare = [] {}) {
     prepare();
     const auto start = std::chrono::steady_clock::now();
     run();
-    times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    times.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   return median({times.begin() + 1, times.end()});
 }
@@ -72,7 +73,8 @@ void add(const std::string& name, const Body& body) {
         (instructions == set::portable && sec::best_instruction_set() != set::portable)) {
       continue;
     }
-    const std::string full = name + "/" + to_string(sec::dtype_of<T>) + "/" + to_string(instructions);
+    const std::string full =
+        name + "/" + to_string(sec::dtype_of<T>) + "/" + to_string(instructions);
     const auto run = [=](benchmark::State& state) {
       sec::cpu ex{{.instructions = instructions}};
       body(ex, [&](const trial& what) { measure(state, what); });

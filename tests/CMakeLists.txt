@@ -15,3 +15,40 @@ add_suite(conformance
   conformance/problem.cpp conformance/accumulator.cpp conformance/masks.cpp conformance/oracle.cpp
   conformance/selection.cpp)
 add_suite(unit unit/executor.cpp unit/numbers.cpp unit/pruning.cpp unit/views.cpp)
+
+find_package(nlohmann_json 3.11 REQUIRED)
+add_suite(io io/safetensors.cpp)
+target_link_libraries(io PRIVATE nlohmann_json::nlohmann_json)
+target_compile_definitions(io PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+if(TARGET secateur_cli)
+  add_suite(cli cli/prune.cpp)
+  add_dependencies(cli secateur_cli)
+  target_link_libraries(cli PRIVATE nlohmann_json::nlohmann_json)
+  target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>")
+endif()
+
+add_executable(no_exceptions build/no_exceptions.cpp)
+target_link_libraries(no_exceptions PRIVATE secateur::secateur)
+target_compile_options(no_exceptions PRIVATE -fno-exceptions -fno-rtti)
+add_test(NAME no_exceptions COMMAND no_exceptions)
+set_tests_properties(no_exceptions PROPERTIES
+  PASS_REGULAR_EXPRESSION "handled secateur: prune_count.4.: the tensor has only 3 units")
+
+# Shows that the file which tests/build/headers must fail to compile is otherwise sound.
+add_library(unmixed_spaces OBJECT build/mixed_spaces.cpp)
+target_link_libraries(unmixed_spaces PRIVATE secateur::secateur)
+
+if(NOT CMAKE_CROSSCOMPILING)
+  foreach(script consumers headers)
+    add_test(NAME ${script} COMMAND
+      ${CMAKE_CURRENT_SOURCE_DIR}/build/${script} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
+  endforeach()
+endif()
+
+if(SECATEUR_ENABLE_CUDA)
+  add_library(device_functors OBJECT cuda/functors.cu)
+  # CMake 3.25.1 cannot ask nvcc for C++20, as linking secateur::secateur would have it do.
+  target_include_directories(device_functors PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_compile_options(device_functors PRIVATE -std=c++20)
+endif()

@@ -24,7 +24,8 @@ TEST_CASE("an accumulator sums batches as float64 does, and merges and prunes by
     CAPTURE(i);
     random source(500 + i);
     const extents shape{source.between(1, 40), source.between(1, 70), source.between(1, 4)};
-    const auto unit = source.pick<unit_choice>({{}, {.axis = 0}, {.axis = 1}, {.block = {2, 3, 1}}});
+    const auto unit =
+        source.pick<unit_choice>({{}, {.axis = 0}, {.axis = 1}, {.block = {2, 3, 1}}});
     const method by = source.pick({method::taylor, method::taylor_of_sum});
     const auto form =
         by == method::taylor ? sec::taylor_form::sum_of_squares : sec::taylor_form::square_of_sum;
@@ -36,7 +37,8 @@ TEST_CASE("an accumulator sums batches as float64 does, and merges and prunes by
     std::vector<layer> batches;
     std::vector<reference_score> expected(unit_map(shape, unit).count());
     for (int batch = 0; batch < 4; ++batch) {
-      const auto scores = reference_scores(by, batches.emplace_back(layer{gaussian(), gaussian(), unit}));
+      const auto scores =
+          reference_scores(by, batches.emplace_back(layer{gaussian(), gaussian(), unit}));
       for (std::size_t u = 0; u < scores.size(); ++u) {
         expected[u].value += scores[u].value;
         expected[u].tolerance += scores[u].tolerance + 1e-6 * scores[u].value;
@@ -50,16 +52,17 @@ TEST_CASE("an accumulator sums batches as float64 does, and merges and prunes by
       sec::taylor_accumulator total{ex, shape, to_unit(unit), form};
       sec::taylor_accumulator part = total;
       for (int batch = 0; batch < 4; ++batch) {
-        (batch < 2 ? total : part).update(ex, batches[batch].weight.view(), batches[batch].gradient.view());
+        (batch < 2 ? total : part)
+            .update(ex, batches[batch].weight.view(), batches[batch].gradient.view());
       }
       total.merge(ex, part);
       CHECK(total.batches() == 4);
       const std::vector<double> sums = sums_of(total);
       first = first.empty() ? sums : first;
       REQUIRE(same_bits(sums, first));
-      CHECK(std::equal(sums.begin(), sums.end(), expected.begin(), [](double sum, reference_score e) {
-        return std::abs(sum - e.value) <= e.tolerance;
-      }));
+      CHECK(std::equal(
+          sums.begin(), sums.end(), expected.begin(),
+          [](double sum, reference_score e) { return std::abs(sum - e.value) <= e.tolerance; }));
 
       const unit_map units(shape, unit);
       std::vector<double> spread;
@@ -82,7 +85,8 @@ TEST_CASE("a batch with a NaN leaves the accumulator as it was") {
     sec::taylor_accumulator accumulator{ex, {2, 2}, to_unit(unit)};
     accumulator.update(ex, weight.view(), weight.view());
     const std::vector<double> before = sums_of(accumulator);
-    CHECK_ERROR(unit.axis < 0 ? "index 3" : "index 1", accumulator.update(ex, weight.view(), bad.view()));
+    CHECK_ERROR(unit.axis < 0 ? "index 3" : "index 1",
+                accumulator.update(ex, weight.view(), bad.view()));
     CHECK(sums_of(accumulator) == before);
     CHECK(accumulator.batches() == 1);
   }
@@ -94,11 +98,13 @@ TEST_CASE("an accumulator refuses what does not fit it") {
   const tensor flat({1, 2, 3, 4}, {4});
   sec::taylor_accumulator accumulator{ex, {2, 2}, sec::channels{0}};
   CHECK_ERROR("has seen no batch", sec::taylor_fo{accumulator});
-  CHECK_ERROR("[2, 2] but the weight has shape [4]", accumulator.update(ex, flat.view(), flat.view()));
+  CHECK_ERROR("[2, 2] but the weight has shape [4]",
+              accumulator.update(ex, flat.view(), flat.view()));
   CHECK_ERROR("gradient", accumulator.update(ex, weight.view(), flat.view()));
   CHECK_ERROR("unit has shape [1, 2]", accumulator.merge(ex, {ex, {2, 2}, sec::channels{1}}));
-  CHECK_ERROR("square_of_sum",
-              accumulator.merge(ex, {ex, {2, 2}, sec::channels{0}, sec::taylor_form::square_of_sum}));
+  CHECK_ERROR(
+      "square_of_sum",
+      accumulator.merge(ex, {ex, {2, 2}, sec::channels{0}, sec::taylor_form::square_of_sum}));
   accumulator.update(ex, weight.view(), weight.view());
   CHECK(sums_of(accumulator) == std::vector<double>{17, 337});
   accumulator.reset(ex);

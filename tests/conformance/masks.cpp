@@ -91,7 +91,8 @@ TEST_CASE("apply writes +0 over anything, copies the rest, and touches no gap") 
     const sec::dtype type = any_dtype(source);
     std::vector<double> values = draw(source, distribution::gaussian, shape, type);
     for (double& value : values) {
-      value = source.pick({value, value, -0.0, std::nan(""), -std::numeric_limits<double>::infinity()});
+      value =
+          source.pick({value, value, -0.0, std::nan(""), -std::numeric_limits<double>::infinity()});
     }
     tensor in(values, shape, type, any_arrangement(source), source);
     tensor out(std::vector(values.size(), 7.0), shape, type, any_arrangement(source), source);

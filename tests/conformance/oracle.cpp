@@ -9,7 +9,8 @@ namespace test {
 namespace {
 
 void advance(extents& index, const extents& shape) {
-  for (std::int64_t axis = std::ssize(shape) - 1; axis >= 0 && ++index[axis] == shape[axis]; --axis) {
+  for (std::int64_t axis = std::ssize(shape) - 1; axis >= 0 && ++index[axis] == shape[axis];
+       --axis) {
     index[axis] = 0;
   }
 }
@@ -51,7 +52,8 @@ reference_score element_score(method by, double w, double g, bool in_float) {
   return {change * change};
 }
 
-reference_score summed_score(method by, const std::vector<double>& w, const std::vector<double>& g) {
+reference_score summed_score(method by, const std::vector<double>& w,
+                             const std::vector<double>& g) {
   double sum = 0;
   double magnitudes = 0;
   bool integers = true;
@@ -112,9 +114,11 @@ std::string fault_in_contest(const budget& goal, std::vector<contender> units) {
     return a.was_kept != b.was_kept ? b.was_kept : a.was_kept && a.score.value < b.score.value;
   });
   const auto count = [&](bool contender::* flag) {
-    return std::count_if(units.begin(), units.end(), [&](const contender& u) { return !(u.*flag); });
+    return std::count_if(units.begin(), units.end(),
+                         [&](const contender& u) { return !(u.*flag); });
   };
-  const std::int64_t k = std::max(count_to_prune(goal, std::ssize(units)), count(&contender::was_kept));
+  const std::int64_t k =
+      std::max(count_to_prune(goal, std::ssize(units)), count(&contender::was_kept));
   if (count(&contender::is_kept) != k) {
     return "pruned " + std::to_string(count(&contender::is_kept)) + ", not " + std::to_string(k);
   }
@@ -126,7 +130,8 @@ std::string fault_in_contest(const budget& goal, std::vector<contender> units) {
     if (unit.is_kept) {
       lowest_kept = std::min(lowest_kept, score.value + score.tolerance);
       exact_kept = exact_kept || score.tolerance == 0;
-    } else if (score.value - score.tolerance > lowest_kept || (exact_kept && score.tolerance == 0)) {
+    } else if (score.value - score.tolerance > lowest_kept ||
+               (exact_kept && score.tolerance == 0)) {
       return "pruned a unit of score " + std::to_string(score.value) + " out of order";
     }
   }

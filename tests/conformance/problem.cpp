@@ -40,7 +40,8 @@ void with_criterion(method by, const User& use) {
     case method::l2:
       return use([](const layer& l) { return sec::l2{l.weight.view(), to_unit(l.unit)}; });
     case method::fpgm:
-      return use([](const layer& l) { return sec::fpgm{l.weight.view(), sec::channels{l.unit.axis}}; });
+      return use(
+          [](const layer& l) { return sec::fpgm{l.weight.view(), sec::channels{l.unit.axis}}; });
     case method::taylor:
     case method::taylor_of_sum:
       return use([by](const layer& l) {
@@ -54,8 +55,9 @@ void with_criterion(method by, const User& use) {
                                  to_unit(l.unit)};
       });
     case method::own:
-      return use(
-          [](const layer& l) { return sec::score{difference{}, l.weight.view(), l.gradient.view()}; });
+      return use([](const layer& l) {
+        return sec::score{difference{}, l.weight.view(), l.gradient.view()};
+      });
     case method::own_summed:
       return use([](const layer& l) {
         return sec::summed_score{difference{}, to_unit(l.unit), l.weight.view(), l.gradient.view()};

@@ -40,7 +40,8 @@ struct layer {
   flags kept = {};  ///< The mask to tighten.
 };
 
-using budget = std::variant<sec::sparsity, sec::prune_count, sec::per_row, sec::n_of_m, sec::global>;
+using budget =
+    std::variant<sec::sparsity, sec::prune_count, sec::per_row, sec::n_of_m, sec::global>;
 
 struct problem {
   method by;

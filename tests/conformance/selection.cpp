@@ -29,7 +29,8 @@ unit_choice any_unit(random& source, method by, const extents& shape, bool allow
 layer make_layer(random& source, const extents& shape, const unit_choice& unit, sec::dtype type,
                  distribution kind) {
   const sec::dtype gradient_type = source.chance(0.8) ? type : any_dtype(source);
-  const distribution gradient_kind = source.pick({distribution::gaussian, distribution::heavy_ties});
+  const distribution gradient_kind =
+      source.pick({distribution::gaussian, distribution::heavy_ties});
   return {tensor(draw(source, kind, shape, type), shape, type, any_arrangement(source), source),
           tensor(draw(source, gradient_kind, shape, gradient_type), shape, gradient_type,
                  any_arrangement(source), source),
@@ -62,7 +63,8 @@ int any_axis(random& source, const layer& one) {
 
 /// Every executor must give the same masks, and the oracle must accept them.
 void check(const problem& task) {
-  const std::string shape = task.layers.empty() ? "" : to_string(task.layers[0].weight.view().shape());
+  const std::string shape =
+      task.layers.empty() ? "" : to_string(task.layers[0].weight.view().shape());
   INFO("method ", static_cast<int>(task.by), ", tighten ", task.tighten, ", shape ", shape);
   const std::vector<flags> first = solve(executors()[0].ex, task);
   REQUIRE(fault_in(task, first) == "");
@@ -104,10 +106,12 @@ TEST_CASE("per_row prunes each row alone, on any axis") {
 
 TEST_CASE("n_of_m keeps N of every M, on any axis") {
   check_random(4000, 400, true, [](random& source, const layer& one) {
-    const std::int64_t m = source.chance(0.5) ? source.between(1, 64) : source.pick({2, 4, 8, 16, 64});
+    const std::int64_t m =
+        source.chance(0.5) ? source.between(1, 64) : source.pick({2, 4, 8, 16, 64});
     const int half = source.pick({2, 2, 4});
-    return source.chance(0.4) ? sec::n_of_m{half, 2 * half, source.chance(0.5) ? -1 : any_axis(source, one)}
-                              : sec::n_of_m{source.between(0, m), m, any_axis(source, one)};
+    return source.chance(0.4)
+               ? sec::n_of_m{half, 2 * half, source.chance(0.5) ? -1 : any_axis(source, one)}
+               : sec::n_of_m{source.between(0, m), m, any_axis(source, one)};
   });
 }
 
@@ -171,7 +175,8 @@ TEST_CASE("a NaN is reported by tensor and first index, unless it is pruned alre
       task.layers.push_back(task.layers[0]);
     }
     layer& bad = task.layers.back();
-    const std::int64_t index = source.pick({std::int64_t{0}, source.between(0, product(shape) - 1)});
+    const std::int64_t index =
+        source.pick({std::int64_t{0}, source.between(0, product(shape) - 1)});
     for (const std::int64_t place : {index, product(shape) - 1}) {
       bad.weight.set(place, std::copysign(std::nan(""), source.normal()));
       bad.kept[place] = false;
@@ -221,7 +226,8 @@ void check_scores(random& source, method by, const layer& one) {
   }
 }
 
-TEST_CASE("scores are within tolerance of float64, and the same bits on every executor and layout") {
+TEST_CASE(
+    "scores are within tolerance of float64, and the same bits on every executor and layout") {
   for (int i = 0; i < 300; ++i) {
     CAPTURE(i);
     random source(10000 + i);
@@ -233,10 +239,11 @@ TEST_CASE("scores are within tolerance of float64, and the same bits on every ex
 }
 
 TEST_CASE("few large units are summed in pieces, in the same order on any threads") {
-  const std::pair<extents, unit_choice> cases[] = {
-      {{2, 150001}, {.axis = 0}},          {{70001, 3}, {.axis = 1}},
-      {{1100, 2, 130}, {.axis = 1}},       {{5, 300, 200}, {.block = {5, 299, 199}}},
-      {{3, 500, 140}, {.block = {2, 499, 7}}}};
+  const std::pair<extents, unit_choice> cases[] = {{{2, 150001}, {.axis = 0}},
+                                                   {{70001, 3}, {.axis = 1}},
+                                                   {{1100, 2, 130}, {.axis = 1}},
+                                                   {{5, 300, 200}, {.block = {5, 299, 199}}},
+                                                   {{3, 500, 140}, {.block = {2, 499, 7}}}};
   random source(11000);
   for (const auto& [shape, unit] : cases) {
     check_scores(source, method::taylor,
@@ -256,7 +263,8 @@ TEST_CASE("FPGM stays accurate on long near-duplicate, tiny and huge filters") {
 TEST_CASE("no finite float overflows a summed score") {
   constexpr double most = std::numeric_limits<float>::max();
   const tensor huge({most, -most, most, -most, most, most}, {3, 2});
-  for (const method by : {method::l1, method::l2, method::fpgm, method::taylor, method::taylor_of_sum}) {
+  for (const method by :
+       {method::l1, method::l2, method::fpgm, method::taylor, method::taylor_of_sum}) {
     for (const double score : read_scores(executors().back().ex, by, {huge, huge, {.axis = 0}})) {
       CHECK(std::isfinite(score));
       CHECK(score > most);
@@ -266,7 +274,8 @@ TEST_CASE("no finite float overflows a summed score") {
 
 TEST_CASE("the oracle rejects masks that are wrong") {
   const tensor weight({1, 1, 2, 3}, {4});
-  problem task{method::level, {{weight, weight, {}, {true, true, true, false}}}, sec::sparsity{0.25}};
+  problem task{
+      method::level, {{weight, weight, {}, {true, true, true, false}}}, sec::sparsity{0.25}};
   CHECK(fault_in(task, {{false, true, true, true}}) == "");
   CHECK(fault_in(task, {{true, false, true, true}}) != "");
   CHECK(fault_in(task, {{true, true, false, true}}) != "");

@@ -22,8 +22,8 @@ std::string error_from(const Call& call) {
 }  // namespace test
 
 /// Checks that an expression throws a sec::error whose message holds `text`.
-#define CHECK_ERROR(text, ...)                                                               \
-  do {                                                                                       \
-    const std::string message = test::error_from([&] { static_cast<void>(__VA_ARGS__); });   \
-    CHECK_MESSAGE(message.find(text) != std::string::npos, message);                         \
+#define CHECK_ERROR(text, ...)                                                             \
+  do {                                                                                     \
+    const std::string message = test::error_from([&] { static_cast<void>(__VA_ARGS__); }); \
+    CHECK_MESSAGE(message.find(text) != std::string::npos, message);                       \
   } while (false)

@@ -32,8 +32,9 @@ inline std::vector<named_executor>& executors() {
         made.push_back(
             {name + " split", secateur::cpu{{.threads = 3, .instructions = instructions}}});
         cpu_access::state(made.back().ex).tuning = {.task_elements = 64, .cached_keys = 128};
-        made.push_back({name + " fallback",
-                        secateur::cpu{{.threads = 7, .instructions = instructions, .pool = backwards}}});
+        made.push_back(
+            {name + " fallback",
+             secateur::cpu{{.threads = 7, .instructions = instructions, .pool = backwards}}});
         cpu_access::state(made.back().ex).tuning = {
             .task_elements = 256, .cached_keys = 512, .spare_band = 0, .standard_errors = 0};
       }

@@ -112,7 +112,8 @@ std::vector<double> draw(random& source, distribution kind, const extents& shape
         value = sign * smallest_of(type) * static_cast<double>(source.between(0, 100));
         break;
       case distribution::wide_range:
-        value = std::ldexp(source.normal(), static_cast<int>(source.between(-exponents, exponents)));
+        value =
+            std::ldexp(source.normal(), static_cast<int>(source.between(-exponents, exponents)));
         break;
       case distribution::near_duplicates:
         value = i < filter ? 100 * source.normal() : values[i % filter] + 1e-4 * source.normal();

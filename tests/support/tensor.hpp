@@ -69,8 +69,8 @@ std::vector<double> draw(random& source, distribution kind, const extents& shape
 /// axes permuted, reversed and spaced out, with NaNs in the gaps.
 class tensor {
  public:
-  tensor(const std::vector<double>& values, const extents& shape, sec::dtype type, arrangement order,
-         random& source);
+  tensor(const std::vector<double>& values, const extents& shape, sec::dtype type,
+         arrangement order, random& source);
   /// Contiguous.
   tensor(const std::vector<double>& values, const extents& shape,
          sec::dtype type = sec::dtype::float32);

@@ -28,7 +28,9 @@ std::atomic<std::int64_t> calls_to_new = 0;
   return std::malloc(bytes);
 }
 [[gnu::noinline]] void operator delete(void* data) noexcept { std::free(data); }
-[[gnu::noinline]] void operator delete(void* data, std::size_t /*bytes*/) noexcept { std::free(data); }
+[[gnu::noinline]] void operator delete(void* data, std::size_t /*bytes*/) noexcept {
+  std::free(data);
+}
 // NOLINTEND(misc-new-delete-overloads)
 
 namespace test {
@@ -136,8 +138,10 @@ TEST_CASE("scratch grows by at most a quarter of a byte for each weight, and a m
     return (held[1] - held[0]) / (1 << 21);
   };
   const sec::sparsity half{0.5};
-  CHECK(growth([&](auto& ex, auto w, auto& m) { sec::allocate(ex, sec::level{w}, half, m); }) <= 0.25);
-  CHECK(growth([&](auto& ex, auto w, auto& m) { sec::tighten(ex, sec::level{w}, half, m); }) <= 0.375);
+  CHECK(growth([&](auto& ex, auto w, auto& m) { sec::allocate(ex, sec::level{w}, half, m); }) <=
+        0.25);
+  CHECK(growth([&](auto& ex, auto w, auto& m) { sec::tighten(ex, sec::level{w}, half, m); }) <=
+        0.375);
   CHECK(growth([&](auto& ex, auto w, auto& m) {
           sec::allocate(ex, sec::l1{w, sec::blocks{1, 2}}, half, m);
         }) <= 0.25);

@@ -28,7 +28,8 @@ TEST_CASE_TEMPLATE("every 16-bit value widens exactly, and narrowing rounds half
     const double value = value_of<T>(bits);
     const double midpoint = (value + value_of<T>(bits + 1)) / 2;
     const auto narrows_around_midpoint = [&]<class Wide>(Wide middle) {
-      return T(middle).bits() == bits + bits % 2 && T(std::nextafter(middle, Wide{0})).bits() == bits &&
+      return T(middle).bits() == bits + bits % 2 &&
+             T(std::nextafter(middle, Wide{0})).bits() == bits &&
              T(std::nextafter(middle, std::numeric_limits<Wide>::max())).bits() == bits + 1;
     };
     const bool right = T::from_bits(bits) == value && T::from_bits(bits | 0x8000U) == -value &&

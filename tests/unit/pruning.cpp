@@ -19,7 +19,8 @@ namespace {
 template <class Budget>
 std::string level_mask(std::vector<float> values, const sec::shape& shape, const Budget& budget) {
   sec::cpu ex;
-  return to_text(sec::allocate(ex, sec::level{sec::tensor_view{values.data(), shape}}, budget).view());
+  return to_text(
+      sec::allocate(ex, sec::level{sec::tensor_view{values.data(), shape}}, budget).view());
 }
 
 TEST_CASE("equal weights go in index order") {
@@ -82,7 +83,8 @@ TEST_CASE("a NaN is an error with its tensor and index, and tightening then chan
   sec::cpu ex;
   float a[] = {1, 2, 3, 4};
   float b[] = {1, 2, NAN, 4};
-  const std::array criteria{sec::level{sec::tensor_view{a, {4}}}, sec::level{sec::tensor_view{b, {4}}}};
+  const std::array criteria{sec::level{sec::tensor_view{a, {4}}},
+                            sec::level{sec::tensor_view{b, {4}}}};
   std::vector masks(2, sec::mask{ex, {4}});
   try {
     sec::tighten(ex, criteria, sec::global{0.5}, masks);
@@ -100,7 +102,8 @@ TEST_CASE("global has no regard for which tensor a weight is in") {
   sec::cpu ex;
   float a[] = {.01F, .02F, .03F, .04F};
   float b[] = {1, 2, 3, 4};
-  const std::vector criteria{sec::level{sec::tensor_view{a, {4}}}, sec::level{sec::tensor_view{b, {2, 2}}}};
+  const std::vector criteria{sec::level{sec::tensor_view{a, {4}}},
+                             sec::level{sec::tensor_view{b, {2, 2}}}};
   const std::vector masks = sec::allocate(ex, criteria, sec::global{0.625});
   CHECK(to_text(masks[0].view()) == "0000");
   CHECK(to_text(masks[1].view()) == "0111");
@@ -149,16 +152,19 @@ TEST_CASE("apply refuses an output that it could only garble") {
   CHECK_ERROR("overlaps", sec::apply(ex, bits, w, sec::tensor_view{data + 1, {2, 2}}));
   CHECK_ERROR("overlaps", sec::apply(ex, bits, w, sec::tensor_view{data, {2, 2}, {1, 2}}));
   CHECK_ERROR("share memory", sec::apply(ex, bits, sec::tensor_view{data, {2, 2}, {0, 1}}));
-  CHECK_ERROR("float32 but the output is float64", sec::apply(ex, bits, w, sec::tensor_view{wide, {2, 2}}));
+  CHECK_ERROR("float32 but the output is float64",
+              sec::apply(ex, bits, w, sec::tensor_view{wide, {2, 2}}));
   CHECK_ERROR("the tensor has shape [4]", sec::apply(ex, bits, sec::tensor_view{data, {4}}));
   CHECK_ERROR("read-only", sec::apply(ex, bits, sec::any_view{sec::tensor_view<const float>(w)}));
-  sec::apply(ex, bits, sec::tensor_view{data, {2, 2}, {4, 2}}, sec::tensor_view{data + 1, {2, 2}, {4, 2}});
+  sec::apply(ex, bits, sec::tensor_view{data, {2, 2}, {4, 2}},
+             sec::tensor_view{data + 1, {2, 2}, {4, 2}});
   CHECK(std::vector(data, data + 8) == std::vector<float>{1, 1, 3, 3, 5, 5, 7, 7});
 }
 
 TEST_CASE("typed views of different types mix in one criterion") {
   sec::cpu ex;
-  const sec::bfloat16 weight[] = {sec::bfloat16(1), sec::bfloat16(2), sec::bfloat16(3), sec::bfloat16(4)};
+  const sec::bfloat16 weight[] = {sec::bfloat16(1), sec::bfloat16(2), sec::bfloat16(3),
+                                  sec::bfloat16(4)};
   const float gradient[] = {8, -3, 1, 0.25F};
   const sec::tensor_view w{weight, {2, 2}};
   const sec::tensor_view g{gradient, {2, 2}};
@@ -166,7 +172,8 @@ TEST_CASE("typed views of different types mix in one criterion") {
   float out[4] = {};
   sec::scores(ex, sec::taylor_fo{w, g}, sec::tensor_view{out, {2, 2}, {1, 2}});
   CHECK(std::vector(out, out + 4) == std::vector<float>{64, 9, 36, 1});
-  CHECK_ERROR("grid of shape [2, 2]", sec::scores(ex, sec::taylor_fo{w, g}, sec::tensor_view{out, {4}}));
+  CHECK_ERROR("grid of shape [2, 2]",
+              sec::scores(ex, sec::taylor_fo{w, g}, sec::tensor_view{out, {4}}));
 }
 
 TEST_CASE("what the user's functor throws on any thread reaches the caller") {

@@ -93,7 +93,8 @@ TEST_CASE("a read-only mask takes packed bytes; a writable one needs whole align
   CHECK_ERROR("needs 3 bytes but was given 2", sec::mask_view{bytes, 2, {17}});
 
   alignas(8) std::uint8_t storage[16] = {};
-  CHECK_ERROR("mask_bytes(10) = 8 bytes but was given 2", sec::writable_mask_view{storage, 2, {10}});
+  CHECK_ERROR("mask_bytes(10) = 8 bytes but was given 2",
+              sec::writable_mask_view{storage, 2, {10}});
   CHECK_ERROR("aligned to 8", sec::writable_mask_view{storage + 1, 8, {10}});
 }
 

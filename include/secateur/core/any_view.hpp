@@ -126,8 +126,9 @@ any_view<typename View::space_type> as_output(const View& view) {
   return output;
 }
 
-/// An element-wise pass may write over its input, or elsewhere, but not over a shifted or transposed
-/// image of it. Views with gaps may interleave, so only those without gaps can be judged.
+/// An element-wise pass may write over its input, or elsewhere, but not over a shifted or
+/// transposed image of it. Views with gaps may interleave, so only those without gaps can be
+/// judged.
 template <class Space>
 void require_same_or_apart(const any_view<Space>& input, const any_view<Space>& output) {
   if (input.size() == 0) {

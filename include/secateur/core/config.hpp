@@ -17,7 +17,8 @@
 #endif
 
 // SECATEUR_UNROLL: an array of vectors stays in registers only if the loops over it are unrolled.
-// SECATEUR_INDEPENDENT: no iteration reads what another writes. At -O2 g++ will not test that itself.
+// SECATEUR_INDEPENDENT: no iteration reads what another writes. At -O2 g++ will not test that
+// itself.
 #ifdef __GNUC__
 #define SECATEUR_UNROLL _Pragma("GCC unroll 16")
 #else

@@ -34,10 +34,10 @@ struct unchanged {
 template <class First, class... Rest>
 using common_element = std::conditional_t<
     (std::is_same_v<First, Rest> && ...), First,
-    std::conditional_t<(std::is_void_v<First> || ... || std::is_void_v<Rest>), void,
-                       std::conditional_t<(std::is_same_v<First, double> || ... ||
-                                           std::is_same_v<Rest, double>),
-                                          double, float>>>;
+    std::conditional_t<
+        (std::is_void_v<First> || ... || std::is_void_v<Rest>), void,
+        std::conditional_t<(std::is_same_v<First, double> || ... || std::is_same_v<Rest, double>),
+                           double, float>>>;
 
 /// The tensors that a functor reads, all of one shape. Kernels read them all as one element type.
 template <class Space, class Element, std::size_t Count>
@@ -58,10 +58,10 @@ struct operands {
 };
 
 template <class First, class... Rest>
-using operands_of = operands<typename First::space_type,
-                             common_element<typename static_element<First>::type,
-                                            typename static_element<Rest>::type...>,
-                             1 + sizeof...(Rest)>;
+using operands_of = operands<
+    typename First::space_type,
+    common_element<typename static_element<First>::type, typename static_element<Rest>::type...>,
+    1 + sizeof...(Rest)>;
 
 template <class First, class... Rest>
 operands_of<First, Rest...> make_operands(const First& first, const Rest&... rest) {

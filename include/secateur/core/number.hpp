@@ -84,9 +84,10 @@ class half {
     if (magnitude >= 0x47800000U) {  // 65536 and beyond
       result = magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U;
     } else if (magnitude < 0x38800000U) {
-      // Floats just above 0.5 are spaced as subnormal halves are, so the addition does the rounding.
-      result = detail::bit_cast<std::uint32_t>(detail::bit_cast<float>(magnitude) + 0.5F) -
-               0x3f000000U;
+      // Floats just above 0.5 are spaced as subnormal halves are, so the addition does the
+      // rounding.
+      result =
+          detail::bit_cast<std::uint32_t>(detail::bit_cast<float>(magnitude) + 0.5F) - 0x3f000000U;
     } else {
       result = (magnitude - ((127U - 15U) << 23U) + 0xfffU + (magnitude >> 13U & 1U)) >> 13U;
     }
@@ -130,10 +131,9 @@ class bfloat16 {
 
 /// The element types of weights, gradients and scores.
 template <class T>
-concept floating = std::same_as<std::remove_const_t<T>, half> ||
-                   std::same_as<std::remove_const_t<T>, bfloat16> ||
-                   std::same_as<std::remove_const_t<T>, float> ||
-                   std::same_as<std::remove_const_t<T>, double>;
+concept floating =
+    std::same_as<std::remove_const_t<T>, half> || std::same_as<std::remove_const_t<T>, bfloat16> ||
+    std::same_as<std::remove_const_t<T>, float> || std::same_as<std::remove_const_t<T>, double>;
 
 /// A `floating` type as a run-time value.
 enum class dtype : std::uint8_t { float16, bfloat16, float32, float64 };

@@ -120,7 +120,8 @@ struct backend<cpu> {
   static void write_scores(cpu& ex, const Field& field, const any_view<host>& out) {
     scratch_scope scratch(ex);
     const auto& source = exact_scores(ex, scratch, field, out.size());
-    update_from_scores(ex, source, out, [](const std::byte* /*old*/, double score) { return score; });
+    update_from_scores(ex, source, out,
+                       [](const std::byte* /*old*/, double score) { return score; });
   }
 
   /// Adds each unit's score to a contiguous view, or raises nan_error and adds nothing.
@@ -130,11 +131,13 @@ struct backend<cpu> {
     const auto& source = exact_scores(ex, scratch, field, sums.size());
     report_nan(ex, &source, 1);
     if (sums.dtype() == dtype::float32) {
-      update_from_scores<float>(
-          ex, source, sums, [](const std::byte* old, double add) { return load<float>(old) + add; });
+      update_from_scores<float>(ex, source, sums, [](const std::byte* old, double add) {
+        return load<float>(old) + add;
+      });
     } else {
-      update_from_scores<double>(
-          ex, source, sums, [](const std::byte* old, double add) { return load<double>(old) + add; });
+      update_from_scores<double>(ex, source, sums, [](const std::byte* old, double add) {
+        return load<double>(old) + add;
+      });
     }
   }
 

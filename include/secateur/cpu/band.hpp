@@ -69,11 +69,13 @@ SECATEUR_INLINE sweep_counts sweep_blocks(key_span<Key> keys, Key low, Key high,
 /// that count from `base` and must fit 16 bits. Prefetches `ahead` bytes on.
 template <class Key>
 sweep_counts sweep_keys(instruction_set set, key_span<Key> keys, Key low, Key high, Key infinity,
-                        std::uint64_t* words, std::int64_t base, band_list<Key> band, std::int64_t ahead = stream_distance) {
+                        std::uint64_t* words, std::int64_t base, band_list<Key> band,
+                        std::int64_t ahead = stream_distance) {
   return dispatch(set, [&](auto isa) {
-    return band.keys != nullptr
-               ? sweep_blocks<decltype(isa), true>(keys, low, high, infinity, words, base, band, ahead)
-               : sweep_blocks<decltype(isa), false>(keys, low, high, infinity, words, base, band, ahead);
+    return band.keys != nullptr ? sweep_blocks<decltype(isa), true>(keys, low, high, infinity,
+                                                                    words, base, band, ahead)
+                                : sweep_blocks<decltype(isa), false>(keys, low, high, infinity,
+                                                                     words, base, band, ahead);
   });
 }
 

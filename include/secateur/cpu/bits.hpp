@@ -47,7 +47,8 @@ class bit_reader {
       return;
     }
     for (std::int64_t i = 0; i < count; ++i) {
-      out[i] = load<std::uint64_t>(in + 8 * i) >> shift | std::uint64_t{in[8 * i + 8]} << (64 - shift);
+      out[i] = load<std::uint64_t>(in + 8 * i) >> shift | std::uint64_t{in[8 * i + 8]}
+                                                              << (64 - shift);
     }
   }
 

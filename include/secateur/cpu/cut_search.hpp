@@ -75,9 +75,10 @@ struct search_hint {
 /// or minus how many moved the high end. Aiming `overshoot` keys too far brings in the other end.
 template <class Key>
 std::uint64_t next_probe(const bracket<Key>& range, std::int64_t k, int streak, double spacing,
- std::int64_t overshoot) {
+                         std::int64_t overshoot) {
   const std::uint64_t span = range.span();
-  const double gap = spacing > 0 ? spacing : static_cast<double>(span) / static_cast<double>(range.inside());
+  const double gap =
+      spacing > 0 ? spacing : static_cast<double>(span) / static_cast<double>(range.inside());
   const auto ranks = static_cast<double>(streak >= 0 ? k - range.up_to_low : range.up_to_high - k);
   double step = (ranks + static_cast<double>(overshoot) + (streak >= 0 ? 0.25 : -0.25)) * gap;
   auto limit = static_cast<double>(spacing > 0 ? span / 2 : span - 1);
@@ -91,8 +92,9 @@ std::uint64_t next_probe(const bracket<Key>& range, std::int64_t k, int streak, 
   return streak >= 0 ? distance : span - distance;
 }
 
-/// Narrows a bracket that holds the k-th lowest key until it settles, or holds at most `enough` keys.
-/// `keys.count_up_to(limit)` counts, and `keys.range_in(low, high)` gives the range of (low, high].
+/// Narrows a bracket that holds the k-th lowest key until it settles, or holds at most `enough`
+/// keys. `keys.count_up_to(limit)` counts, and `keys.range_in(low, high)` gives the range of (low,
+/// high].
 template <class Key, class Keys>
 bracket<Key> narrow(bracket<Key> range, std::int64_t k, std::int64_t enough, const Keys& keys,
                     search_hint<Key>& hint) {
@@ -101,7 +103,8 @@ bracket<Key> narrow(bracket<Key> range, std::int64_t k, std::int64_t enough, con
   bool low_known = !hinted;
   bool high_known = !hinted;
   int streak = 0;
-  int idle = !hinted && (range.low == below_all_keys<Key> || range.high == highest_key<Key>) ? 2 : 0;
+  int idle =
+      !hinted && (range.low == below_all_keys<Key> || range.high == highest_key<Key>) ? 2 : 0;
   for (int step = 0; !done(); ++step) {
     if (idle >= 2) {
       // The counts fall in a gap between keys, so jump to the keys themselves.
@@ -118,7 +121,7 @@ bracket<Key> narrow(bracket<Key> range, std::int64_t k, std::int64_t enough, con
           step > 16 && step % 2 == 0
               ? range.span() / 2
               : next_probe(range, k, streak, low_known && high_known ? 0 : hint.spacing,
- std::min(enough / 6, range.inside() / 16));
+                           std::min(enough / 6, range.inside() / 16));
       probe = static_cast<Key>(static_cast<std::uint64_t>(std::int64_t{range.low}) + distance);
     }
     const std::int64_t count = keys.count_up_to(probe);

@@ -35,7 +35,8 @@ auto dispatch([[maybe_unused]] instruction_set set, const Kernel& kernel) {
 template <class Isa, class Key>
 using block_of = typename Isa::template block<Key>;
 
-/// How far ahead of its loads a streaming kernel prefetches. Hardware prefetchers stop at each page.
+/// How far ahead of its loads a streaming kernel prefetches. Hardware prefetchers stop at each
+/// page.
 inline constexpr std::int64_t stream_distance = 4096;
 
 /// Asks for `Bytes` bytes from `data + distance` on, which need not be valid memory.
@@ -43,7 +44,8 @@ template <std::size_t Bytes, int Locality = 3>
 SECATEUR_INLINE void prefetch([[maybe_unused]] const void* data,
                               [[maybe_unused]] std::int64_t distance = stream_distance) {
 #ifdef __GNUC__
-  const auto address = reinterpret_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(distance);
+  const auto address =
+      reinterpret_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(distance);
   SECATEUR_UNROLL
   for (std::size_t line = 0; line < Bytes; line += 64) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the tensor.

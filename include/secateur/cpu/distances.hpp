@@ -88,12 +88,15 @@ class filter_panels {
 
   static constexpr std::int64_t workspace_bytes = 2 * panel_rows * panel_stride * width<double>;
 
-  [[nodiscard]] std::int64_t length() const { return field_.channels.outer * field_.channels.inner; }
+  [[nodiscard]] std::int64_t length() const {
+    return field_.channels.outer * field_.channels.inner;
+  }
   [[nodiscard]] std::int64_t rows(std::int64_t panel) const {
     return std::min(panel_rows, count_ - panel * panel_rows);
   }
 
-  /// Adds each distance between panels p and q to `p_sums` and, unless they are one panel, `q_sums`.
+  /// Adds each distance between panels p and q to `p_sums` and, unless they are one panel,
+  /// `q_sums`.
   void add_distances(std::int64_t p, std::int64_t q, std::byte* workspace, double* p_sums,
                      double* q_sums) const {
     double squares[panel_rows * panel_rows];

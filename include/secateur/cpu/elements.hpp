@@ -119,7 +119,8 @@ SECATEUR_INLINE void blend_blocks(const std::byte* in, Bits significant, bit_rea
   for (; i + 64 <= count; i += 64) {
     prefetch<64 * sizeof(Bits)>(in + i * width<Bits>);
     block_of<Isa, Bits>(in + i * width<Bits>, significant)
-        .store_kept(out + i * width<Bits>, kept ? kept.word_at(first + i) : ~std::uint64_t{0}, fill);
+        .store_kept(out + i * width<Bits>, kept ? kept.word_at(first + i) : ~std::uint64_t{0},
+                    fill);
   }
   for (; i < count; ++i) {
     const auto value = static_cast<Bits>(load<Bits>(in + i * width<Bits>) & significant);
@@ -127,7 +128,8 @@ SECATEUR_INLINE void blend_blocks(const std::byte* in, Bits significant, bit_rea
   }
 }
 
-/// out[i] = kept[first + i] ? in[i] & significant : fill. With no mask all are kept. `out` may be `in`.
+/// out[i] = kept[first + i] ? in[i] & significant : fill. With no mask all are kept. `out` may be
+/// `in`.
 template <class Bits>
 void blend(instruction_set set, const std::byte* in, Bits significant, bit_reader kept,
            std::int64_t first, std::int64_t count, Bits fill, std::byte* out) {

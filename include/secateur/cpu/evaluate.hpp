@@ -63,8 +63,8 @@ SECATEUR_INLINE void evaluate_blocks(Out* out, std::int64_t count, std::int64_t 
   }
 }
 
-/// Calls `update(out[i], operands[i]...)` for each i below `count`, or with `out[i % 64]` if `Fold`.
-/// The caller will next read `ahead` bytes further on.
+/// Calls `update(out[i], operands[i]...)` for each i below `count`, or with `out[i % 64]` if
+/// `Fold`. The caller will next read `ahead` bytes further on.
 template <bool Fold = false, class T, class Operands, class Out, class Update>
 void evaluate(instruction_set set, const operand_tiles<T, Operands>& tiles, std::int64_t count,
               const Update& update, Out* out, std::int64_t ahead = stream_distance) {

@@ -106,12 +106,13 @@ SECATEUR_INLINE bool cut_blocks(key_span<Key> keys, Key infinity, cut<Key>& at, 
   return peak.above(infinity) != 0;
 }
 
-/// Appends the bits that a cut gives these keys, and uses up its ties. Returns whether it met a NaN,
-/// in the keys or in their slack.
+/// Appends the bits that a cut gives these keys, and uses up its ties. Returns whether it met a
+/// NaN, in the keys or in their slack.
 template <class Key>
 bool write_cut(instruction_set set, key_span<Key> keys, Key infinity, cut<Key>& at,
                bit_writer& out) {
-  return dispatch(set, [&](auto isa) { return cut_blocks<decltype(isa)>(keys, infinity, at, out); });
+  return dispatch(set,
+                  [&](auto isa) { return cut_blocks<decltype(isa)>(keys, infinity, at, out); });
 }
 
 }  // namespace SECATEUR_BASELINE

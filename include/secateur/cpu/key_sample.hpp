@@ -94,7 +94,8 @@ bracket_plan<Key> plan_brackets(cpu& ex, const key_sequence<Key>& keys, std::int
   // The band shrinks with the root of the sample, so this size balances the cost of the two.
   const auto total = static_cast<double>(keys.size());
   const std::int64_t runs =
-      2 * std::max<std::int64_t>(1, static_cast<std::int64_t>(std::cbrt(total * total)) / sample_run);
+      2 *
+      std::max<std::int64_t>(1, static_cast<std::int64_t>(std::cbrt(total * total)) / sample_run);
   const std::int64_t size = runs * sample_run;
   scratch_scope scratch(ex);
   Key* const buffer = scratch.take<Key>(key_room(size));
@@ -112,10 +113,11 @@ bracket_plan<Key> plan_brackets(cpu& ex, const key_sequence<Key>& keys, std::int
     return narrow(bracket<Key>::everything(size), target, slack, sample, hint);
   };
   const bracket<Key> middle = around(rank);
-  const double measured = dispatch(
-      sample.set, [&](auto isa) { return count_variance<decltype(isa)>(sample.keys, middle.high); });
-  const auto margin = static_cast<std::int64_t>(
-      tuning_of(ex).standard_errors * (std::sqrt(std::max(measured, independent)) + 2));
+  const double measured = dispatch(sample.set, [&](auto isa) {
+    return count_variance<decltype(isa)>(sample.keys, middle.high);
+  });
+  const auto margin = static_cast<std::int64_t>(tuning_of(ex).standard_errors *
+                                                (std::sqrt(std::max(measured, independent)) + 2));
   const bracket<Key> lower = around(std::max<std::int64_t>(rank - margin, 1));
   const bracket<Key> upper = around(std::min(rank + margin, size));
 
@@ -130,7 +132,8 @@ bracket_plan<Key> plan_brackets(cpu& ex, const key_sequence<Key>& keys, std::int
       plan.edges[++plan.brackets] = edge;
     }
   };
-  const std::int64_t inside = upper.up_to_high - (lower_is_tie ? lower.up_to_low : lower.up_to_high);
+  const std::int64_t inside =
+      upper.up_to_high - (lower_is_tie ? lower.up_to_low : lower.up_to_high);
   if (static_cast<double>(inside) / static_cast<double>(size) * total >
       0.8 * static_cast<double>(capacity)) {
     // Heavy ties at the pivots would overflow the band. Alone in a bracket, they need only a count.

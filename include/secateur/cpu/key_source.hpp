@@ -85,7 +85,8 @@ struct key_source {
   }
 };
 
-/// Fails with the first NaN among the sources, if there is one. Kernels only note that they met one.
+/// Fails with the first NaN among the sources, if there is one. Kernels only note that they met
+/// one.
 template <class Key>
 void report_nan(cpu& ex, const key_source<Key>* sources, std::int64_t tensors) {
   for (std::int64_t tensor = 0; tensor < tensors; ++tensor) {

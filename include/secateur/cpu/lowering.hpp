@@ -60,7 +60,8 @@ template <class Operands, class Rank, class Finish>
 std::int64_t stored_scores(const mapped_field<Operands, Rank, Finish>& /*field*/) {
   return 0;
 }
-/// Sums are kept when that takes at most a bit for each weight; those of small units are recomputed.
+/// Sums are kept when that takes at most a bit for each weight; those of small units are
+/// recomputed.
 template <class Operands, class Term, class Finish>
 std::int64_t stored_scores(const summed_field<Operands, Term, Finish>& field) {
   const std::int64_t units = field.units.grid().size();
@@ -160,9 +161,9 @@ key_source<Key>* lower_fields(cpu& ex, scratch_scope& scratch, std::int64_t tens
   for (std::int64_t t = 0; t < tensors; ++t) {
     key_source<Key>& source = sources[t];
     source = key_source<Key>{.size = bits[t].units,
-              .kept_elements = {bits[t].kept_elements, bits[t].elements},
-              .kept_units = {bits[t].kept_units, bits[t].units},
-              .infinity = static_cast<Key>(infinity_key(precision))};
+                             .kept_elements = {bits[t].kept_elements, bits[t].elements},
+                             .kept_units = {bits[t].kept_units, bits[t].units},
+                             .infinity = static_cast<Key>(infinity_key(precision))};
     visit_field(field_at(t), [&](const auto& field) {
       source.field = &field;
       if constexpr (requires { lower(ex, field, store, source); }) {

@@ -175,23 +175,24 @@ inline void spread_unit_bits(cpu& ex, bit_reader chosen, const tiling& units, st
     return;
   }
   const strip_layout layout(units);
-  parallel_for(ex, {ex, word_count(size), word_cost}, [&](int, std::int64_t word, std::int64_t last) {
-    constexpr std::int64_t step = 1024;
-    for (; word < last; word += step) {
-      const std::int64_t count = std::min(step, last - word);
-      const std::int64_t end = std::min(size, (word + count) * 64);
-      std::uint64_t staged[step];
-      std::uint64_t* const target = intersect ? staged : words + word;
-      clear_padding(target, end - word * 64);
-      {
-        bit_writer out(target, 0);
-        append_unit_bits(layout, chosen, word * 64, end, out);
-      }
-      for (std::int64_t i = 0; intersect && i < count; ++i) {
-        words[word + i] &= staged[i];
-      }
-    }
-  });
+  parallel_for(ex, {ex, word_count(size), word_cost},
+               [&](int, std::int64_t word, std::int64_t last) {
+                 constexpr std::int64_t step = 1024;
+                 for (; word < last; word += step) {
+                   const std::int64_t count = std::min(step, last - word);
+                   const std::int64_t end = std::min(size, (word + count) * 64);
+                   std::uint64_t staged[step];
+                   std::uint64_t* const target = intersect ? staged : words + word;
+                   clear_padding(target, end - word * 64);
+                   {
+                     bit_writer out(target, 0);
+                     append_unit_bits(layout, chosen, word * 64, end, out);
+                   }
+                   for (std::int64_t i = 0; intersect && i < count; ++i) {
+                     words[word + i] &= staged[i];
+                   }
+                 }
+               });
 }
 
 }  // namespace SECATEUR_BASELINE

@@ -22,8 +22,7 @@ constexpr std::int64_t round_up(std::int64_t count, std::int64_t step) {
 /// Uninitialised arrays from the executor's scratch, given back at the end of the scope.
 class scratch_scope {
  public:
-  explicit scratch_scope(cpu& ex)
-      : stack_(cpu_access::state(ex).scratch), depth_(stack_.depth()) {}
+  explicit scratch_scope(cpu& ex) : stack_(cpu_access::state(ex).scratch), depth_(stack_.depth()) {}
   scratch_scope(const scratch_scope&) = delete;
   scratch_scope& operator=(const scratch_scope&) = delete;
   ~scratch_scope() { stack_.unwind_to(depth_); }
@@ -56,7 +55,8 @@ struct work_split {
   int workers;
 };
 
-using range_function = void (*)(const void* body, int worker, std::int64_t first, std::int64_t last);
+using range_function = void (*)(const void* body, int worker, std::int64_t first,
+                                std::int64_t last);
 
 inline void run_ranges(cpu& ex, const work_split& work, const void* body, range_function call) {
   std::atomic<std::int64_t> next = 0;

@@ -165,7 +165,7 @@ class group_selector {
       prefetch<tile_size / 8>(words, tile_size / 2);
       if (dispatch(ex_.instructions(), [&](auto isa) {
             return m_ == 4 ? keep_upper_halves<decltype(isa), 4>(keys, source_.infinity, words)
- : keep_upper_halves<decltype(isa), 8>(keys, source_.infinity, words);
+                           : keep_upper_halves<decltype(isa), 8>(keys, source_.infinity, words);
           })) {
         nan_ = true;
       }

@@ -43,7 +43,8 @@ class lowest_selector {
     chunk* next = chunks_;
     for (std::int64_t t = 0; t < keys.tensors; ++t) {
       for (std::int64_t first = 0; first < keys.sources[t].size; first += chunk_size) {
-        *next++ = {.source = keys.sources + t, .first = first, .words = bits[t].result + first / 64};
+        *next++ = {
+            .source = keys.sources + t, .first = first, .words = bits[t].result + first / 64};
       }
     }
   }
@@ -219,7 +220,8 @@ class lowest_selector {
             bit_writer out(one.words, 0);
             write_cut(set_, read(one, space), one.source->infinity, at, out);
           } else if (one.inside > 0) {
-            sweep_chunk(one, space, static_cast<Key>(at.key - 1), static_cast<Key>(at.key - 1), false);
+            sweep_chunk(one, space, static_cast<Key>(at.key - 1), static_cast<Key>(at.key - 1),
+                        false);
           }
         },
         split);

@@ -6,8 +6,8 @@
 
 #include "secateur/cpu/select_lowest.hpp"
 
-// Prunes the k lowest keys of each row. Row r is the keys (o, r, i) of an axis_split: `outer` pieces
-// of `inner` keys each.
+// Prunes the k lowest keys of each row. Row r is the keys (o, r, i) of an axis_split: `outer`
+// pieces of `inner` keys each.
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -39,7 +39,8 @@ bool append_row(const cached_keys<Key>& row, Key infinity, std::int64_t k, searc
   const cached_keys<Key> few{row.set, padded_keys(keys, swept.inside)};
   const std::int64_t rest = k - range.up_to_low;
   search_hint<Key> within;
-  const bracket<Key> last = narrow<Key>({range.low, range.high, 0, swept.inside}, rest, 0, few, within);
+  const bracket<Key> last =
+      narrow<Key>({range.low, range.high, 0, swept.inside}, rest, 0, few, within);
   patch_band(band, swept.inside, last.cut_for(rest), words);
   hint.key = last.high;
   out.append({words, length}, 0, length);
@@ -63,7 +64,8 @@ bool select_in_whole_rows(cpu& ex, const key_source<Key>& source, const axis_spl
       const key_span<Key> keys =
           source.read(set, row * length, length, buffers + worker * key_room(length));
       const bool in_place = keys.data != bytes_of(buffers + worker * key_room(length));
-      if (append_row<Key>({set, keys, in_place ? length * width<Key> : 0}, source.infinity, k, hint, out)) {
+      if (append_row<Key>({set, keys, in_place ? length * width<Key> : 0}, source.infinity, k, hint,
+                          out)) {
         nan = true;
       }
     }
@@ -79,7 +81,8 @@ bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_spl
   const std::int64_t room = key_room(length);
   const std::int64_t words = word_count(length);
   const std::int64_t batch = std::clamp<std::int64_t>(
-      std::min({4 * tuning_of(ex).cached_keys / room, tile_size / rows.inner, std::int64_t{32}}), 1, rows.extent);
+      std::min({4 * tuning_of(ex).cached_keys / room, tile_size / rows.inner, std::int64_t{32}}), 1,
+      rows.extent);
   const work_split work(ex, ceil_div(rows.extent, batch), batch * length);
   scratch_scope scratch(ex);
   Key* const all_keys = scratch.take<Key>(work.workers * batch * room);
@@ -153,7 +156,8 @@ bool select_in_long_rows(cpu& ex, const key_source<Key>& source, const axis_spli
       return (o * rows.extent + row) * rows.inner;
     }
   } field{source, rows, 0};
-  key_source<Key> row{.size = rows.outer * rows.inner, .field = &field, .infinity = source.infinity};
+  key_source<Key> row{
+      .size = rows.outer * rows.inner, .field = &field, .infinity = source.infinity};
   row.compute = [](instruction_set set, const key_source<Key>& self, std::int64_t first,
                    std::int64_t count, Key* out) {
     const auto& own = *static_cast<const row_field*>(self.field);

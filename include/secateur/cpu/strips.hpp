@@ -9,8 +9,9 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// Neighbouring units along the fastest axis. Their elements are `lines` row-major ranges of `width`
-/// elements each; on every line, each unit in turn has `run` of them, and the last has the rest.
+/// Neighbouring units along the fastest axis. Their elements are `lines` row-major ranges of
+/// `width` elements each; on every line, each unit in turn has `run` of them, and the last has the
+/// rest.
 struct strip {
   std::int64_t first_unit = 0;
   std::int64_t units = 0;

@@ -30,10 +30,12 @@ template <class T, class Field>
 void add_terms(instruction_set set, const term_source& source, std::int64_t first,
                std::int64_t count, double* sums, bool fold, std::int64_t ahead) {
   const auto& field = *static_cast<const Field*>(source.field);
-  const operand_tiles<T, decltype(field.inputs)> tiles(set, field.inputs, source.kept, first, count);
+  const operand_tiles<T, decltype(field.inputs)> tiles(set, field.inputs, source.kept, first,
+                                                       count);
   const auto add = [&term = field.term](double& sum, auto... values) {
     // A magnitude is exact in any type, and takes half the instructions before widening.
-    using argument = std::conditional_t<std::is_same_v<decltype(Field::term), magnitude>, real_of<T>, double>;
+    using argument =
+        std::conditional_t<std::is_same_v<decltype(Field::term), magnitude>, real_of<T>, double>;
     const auto value = static_cast<double>(term(static_cast<argument>(values)...));
     sum += value;
   };
@@ -50,10 +52,14 @@ term_source terms_of(const summed_field<Operands, Term, Finish>& field, bit_read
   const auto add = visit_dtype<typename Operands::element_type>(
       field.inputs.element(),
       []<class T>(T /*unused*/) { return &add_terms<T, summed_field<Operands, Term, Finish>>; });
-  const bool in_place = !kept && std::all_of(std::begin(field.inputs.views), std::end(field.inputs.views), [&](const any_view<host>& view) {
-    return view.is_contiguous() && view.dtype() == field.inputs.element();
-  });
-  return {&field, &field.units, kept, in_place ? std::int64_t{1} << 30 : tile_size, add, [](double sum) { return Finish{}(sum); }};
+  const bool in_place =
+      !kept && std::all_of(std::begin(field.inputs.views), std::end(field.inputs.views),
+                           [&](const any_view<host>& view) {
+                             return view.is_contiguous() && view.dtype() == field.inputs.element();
+                           });
+  return {&field, &field.units,
+          kept,   in_place ? std::int64_t{1} << 30 : tile_size,
+          add,    [](double sum) { return Finish{}(sum); }};
 }
 
 /// From this length on, a run is summed along itself; shorter runs are summed across lines.
@@ -100,11 +106,11 @@ inline void sum_across(instruction_set set, const term_source& terms, const stri
 /// Narrows a strip to one of `parts` pieces: some of its lines, or else a stretch of its only line.
 inline strip part_of(const strip_layout& layout, strip whole, std::int64_t part,
                      std::int64_t parts) {
-  const int slowest = static_cast<int>(
-      std::find_if(std::rbegin(whole.extents), std::rend(whole.extents),
-                   [](std::int64_t extent) { return extent > 1; })
-          .base() -
-      whole.extents - 1);
+  const int slowest =
+      static_cast<int>(std::find_if(std::rbegin(whole.extents), std::rend(whole.extents),
+                                    [](std::int64_t extent) { return extent > 1; })
+                           .base() -
+                       whole.extents - 1);
   std::int64_t& extent = slowest > 0 ? whole.extents[slowest] : whole.width;
   const std::int64_t step =
       slowest > 0 ? ceil_div(extent, parts) : round_up(ceil_div(extent, parts), tile_size);
@@ -144,7 +150,8 @@ inline void sum_units(instruction_set set, const term_source& terms, std::int64_
   }
 }
 
-/// The score of every unit. Where strips are few and large, each is cut into pieces for the threads.
+/// The score of every unit. Where strips are few and large, each is cut into pieces for the
+/// threads.
 inline void sum_all_units(cpu& ex, const term_source& terms, double* out) {
   const std::int64_t units = terms.units->grid().size();
   const std::int64_t unit_size = terms.units->block().size();

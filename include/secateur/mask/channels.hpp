@@ -9,7 +9,8 @@
 namespace SECATEUR_NAMESPACE {
 inline namespace SECATEUR_BASELINE {
 
-/// A mask of rank 1 that keeps each channel in which `bits` keeps any element. Apply it to the bias.
+/// A mask of rank 1 that keeps each channel in which `bits` keeps any element. Apply it to the
+/// bias.
 template <executor Executor, readable_mask Mask>
 [[nodiscard]] auto channel_mask(Executor& ex, const Mask& bits, channels along = {}) {
   const int axis = detail::resolve_axis(along.axis, bits.shape());

@@ -83,7 +83,8 @@ class n_of_m {
 
   template <detail::integer N, detail::integer M>
   constexpr n_of_m(N n, M m)
-      : n_(detail::checked_cast<int>(n, "n_of_m: N")), m_(detail::checked_cast<int>(m, "n_of_m: M")) {
+      : n_(detail::checked_cast<int>(n, "n_of_m: N")),
+        m_(detail::checked_cast<int>(m, "n_of_m: M")) {
     if (m_ < 1 || m_ > max_m) {
       detail::fail("n_of_m{", n_, ", ", m_, "}: M must be in [1, ", max_m, "]");
     }

@@ -25,8 +25,8 @@ struct avx2 {
     [[SECATEUR_TARGET]] explicit block(const std::byte* data, Key significant = -1) {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
-        parts_[i] = _mm256_and_si256(
-            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data) + i), splat(significant));
+        parts_[i] = _mm256_and_si256(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(data) + i),
+                                     splat(significant));
       }
     }
 
@@ -129,10 +129,10 @@ struct avx2 {
       if constexpr (sizeof(Key) == 2) {
         bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(flags[0], flags[1]), 0xd8);
       } else {
-        bytes = _mm256_permutevar8x32_epi32(
-            _mm256_packs_epi16(_mm256_packs_epi32(flags[0], flags[1]),
-                               _mm256_packs_epi32(flags[2], flags[3])),
-            _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+        bytes =
+            _mm256_permutevar8x32_epi32(_mm256_packs_epi16(_mm256_packs_epi32(flags[0], flags[1]),
+                                                           _mm256_packs_epi32(flags[2], flags[3])),
+                                        _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
       }
       return static_cast<std::uint32_t>(_mm256_movemask_epi8(bytes));
     }
@@ -165,7 +165,8 @@ struct avx2 {
 #ifndef __clang__
   [[gnu::optimize("fp-contract=off")]]
 #endif
-  [[SECATEUR_TARGET, gnu::flatten, gnu::noinline]] static auto enter(const Kernel& kernel) {
+  [[SECATEUR_TARGET, gnu::flatten, gnu::noinline]] static auto
+  enter(const Kernel& kernel) {
     return kernel(avx2{});
   }
 };

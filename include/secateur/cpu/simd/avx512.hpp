@@ -9,8 +9,7 @@
 
 #include "secateur/core/number.hpp"
 
-#define SECATEUR_TARGET \
-  gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,f16c,bmi,bmi2,popcnt")
+#define SECATEUR_TARGET gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,f16c,bmi,bmi2,popcnt")
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -125,8 +124,8 @@ struct avx512 {
         // Value j goes to the upper half of lane j, and the mask zeroes the lower.
         const __m512i places = _mm512_maskz_slli_epi32(
             0xffff, _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15), 16);
-        _mm512_storeu_si512(out + i, _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, places,
-                                                                    _mm512_castsi256_si512(narrow)));
+        _mm512_storeu_si512(out + i, _mm512_maskz_permutexvar_epi16(
+                                         0xaaaaaaaa, places, _mm512_castsi256_si512(narrow)));
       }
     }
   }
@@ -141,7 +140,8 @@ struct avx512 {
 #else
   [[gnu::optimize("fp-contract=off")]]
 #endif
-  [[SECATEUR_TARGET, gnu::flatten, gnu::noinline]] static auto enter(const Kernel& kernel) {
+  [[SECATEUR_TARGET, gnu::flatten, gnu::noinline]] static auto
+  enter(const Kernel& kernel) {
     return kernel(avx512{});
   }
 };

@@ -63,7 +63,8 @@ struct neon {
     static constexpr std::size_t lanes = 16 / sizeof(Key);
     static constexpr std::size_t count = 64 / lanes;
 
-    /// One byte for each lane of `Parts` vectors from `First` on: every unzip halves the lanes' width.
+    /// One byte for each lane of `Parts` vectors from `First` on: every unzip halves the lanes'
+    /// width.
     template <std::size_t Step, std::size_t First, std::size_t Parts = sizeof(Key)>
     SECATEUR_INLINE uint8x16_t flags(const vector* others) const {
       if constexpr (Parts == 1) {
@@ -78,8 +79,8 @@ struct neon {
     SECATEUR_INLINE std::uint64_t compare(const vector* others) const {
       // Each byte keeps the bit of its place; three pairwise sums then join eight bytes in one.
       const uint8x16_t place = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201U));
-      const uint8x16_t low = vpaddq_u8(flags<Step, 0>(others) & place,
-                                       flags<Step, sizeof(Key)>(others) & place);
+      const uint8x16_t low =
+          vpaddq_u8(flags<Step, 0>(others) & place, flags<Step, sizeof(Key)>(others) & place);
       const uint8x16_t high = vpaddq_u8(flags<Step, 2 * sizeof(Key)>(others) & place,
                                         flags<Step, 3 * sizeof(Key)>(others) & place);
       const uint8x16_t all = vpaddq_u8(low, high);
@@ -110,7 +111,8 @@ struct neon {
 #ifndef __clang__
   [[gnu::optimize("fp-contract=off")]]
 #endif
-  [[gnu::flatten, gnu::noinline]] static auto enter(const Kernel& kernel) {
+  [[gnu::flatten, gnu::noinline]] static auto
+  enter(const Kernel& kernel) {
     return kernel(neon{});
   }
 };

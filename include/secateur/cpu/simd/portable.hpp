@@ -103,7 +103,8 @@ struct portable {
 #if defined(__GNUC__) && !defined(__clang__)
   [[gnu::optimize("fp-contract=off")]]
 #endif
-  [[gnu::flatten, gnu::noinline]] static auto enter(const Kernel& kernel) {
+  [[gnu::flatten, gnu::noinline]] static auto
+  enter(const Kernel& kernel) {
     return kernel(portable{});
   }
 };

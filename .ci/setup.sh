@@ -1,0 +1,59 @@
+# shellcheck shell=bash
+# Sourced by tests/run, examples/run, bench/run and .ci/run: installs what is missing, and builds.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+# Takes pairs of a Debian package and the program or header that shows it is there.
+need() {
+  local missing=()
+  while (($#)); do
+    case $2 in
+      /*) compgen -G "$2" >/dev/null ;;
+      *.h | *.hpp) echo "#if !__has_include(<$2>)"$'\n#error\n#endif' | "${CXX:-c++}" -E -xc++ - &>/dev/null ;;
+      *) command -v "$2" >/dev/null ;;
+    esac || missing+=("$1")
+    shift 2
+  done
+  ((${#missing[@]})) || return 0
+  if ! command -v apt-get >/dev/null; then
+    echo "Please install these (the names are Debian's) and run again: ${missing[*]}" >&2
+    exit 1
+  fi
+  echo "Installing ${missing[*]}" >&2
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  ((EUID == 0)) || apt=(sudo "${apt[@]}")
+  "${apt[@]}" update
+  "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_build_tools() {
+  need g++ "${CXX:-c++}" cmake cmake ninja-build ninja \
+    nlohmann-json3-dev nlohmann/json.hpp libcli11-dev CLI/CLI.hpp "$@"
+}
+
+# Takes a preset, and optionally targets. Warnings are errors when CI is set.
+build() {
+  local preset=$1 strict=OFF
+  shift
+  [ -z "${CI:-}" ] || strict=ON
+  cmake -S "$root" --preset "$preset" --log-level=WARNING -DCMAKE_COMPILE_WARNING_AS_ERROR=$strict >/dev/null
+  cmake --build "$root/build/$preset" --parallel "$(getconf _NPROCESSORS_ONLN)" ${1:+--target "$@"}
+}
+
+# Sets $python to an environment in build/ with the peers and the Python linters. conda-forge's
+# PyTorch for CPUs is a small download; without micromamba, PyPI's serves.
+need_python() {
+  local prefix=$root/build/python
+  python=$prefix/bin/python
+  cmp -s "$root/.ci/requirements.txt" "$prefix/requirements.txt" && return 0
+  rm -rf "$prefix"
+  if command -v micromamba >/dev/null; then
+    micromamba create -y -q -p "$prefix" -c conda-forge python=3.12 pip 'pytorch-cpu=2.13' numpy
+  else
+    need python3 python3
+    python3 -c 'import ensurepip' 2>/dev/null || need python3-venv /no/ensurepip
+    python3 -m venv "$prefix"
+  fi
+  "$python" -m pip install -q --root-user-action=ignore -r "$root/.ci/requirements.txt"
+  cp "$root/.ci/requirements.txt" "$prefix"
+}

@@ -1,0 +1,141 @@
+"""Prints one Markdown table, and draws one plot, from the results in the folder given."""
+
+import json
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+DTYPES = ("float32", "bfloat16")
+
+#: The most that each ratio should be on the best instruction set, for float32 and bfloat16.
+TARGETS: dict[str, tuple[float | None, float | None]] = {
+    **dict.fromkeys(["level_50", "level_90", "level_ten_times"], (1.8, 2.2)),
+    **dict.fromkeys(["level_constant", "level_sorted", "tighten_80_to_90"], (4, 5)),
+    **dict.fromkeys(["level_mostly_zero_50", "level_mostly_zero_90"], (4, 5)),
+    "global_100_tensors": (2, 2.5),
+    "per_row_50": (2.5, 4),
+    "2_of_4": (1.25, 1.5),
+    **dict.fromkeys(["l1_channels", "l2_channels", "taylor_channels"], (1.3, 1.7)),
+    "fpgm_512x4608": (1.5, None),
+    "apply_in_place": (1.2, 1.2),
+}
+
+
+@dataclass
+class Row:
+    """One kind of work in one dtype. Instruction sets are in the order run: the best first."""
+
+    work: str
+    dtype: str
+    limit: str
+    ms: dict[str, float] = field(default_factory=dict)
+    limit_ms: dict[str, float] = field(default_factory=dict)
+    peers: dict[str, float] = field(default_factory=dict)
+    scratch_bytes: float = 0
+
+    @property
+    def best(self) -> str:
+        return next(iter(self.ms))
+
+    def ratio(self, instructions: str) -> float | None:
+        """Work that memory does not bound is measured against its fastest peer."""
+        limit = self.limit_ms[instructions] or min(self.peers.values(), default=0)
+        return self.ms[instructions] / limit if limit else None
+
+    def verdict(self) -> str:
+        target = TARGETS.get(self.work, (None, None))[DTYPES.index(self.dtype)]
+        ratio = self.ratio(self.best)
+        if target is None or ratio is None:
+            return ""
+        return f"{target:g}" + ("" if ratio <= target else f", missed by {ratio / target - 1:.0%}")
+
+
+def read_rows(folder: Path) -> list[Row]:
+    rows: dict[tuple[str, str], Row] = {}
+    for run in json.loads((folder / "ours.json").read_text())["benchmarks"]:
+        work, dtype, instructions = run["name"].split("/")[:3]
+        row = rows.setdefault((work, dtype), Row(work, dtype, run.get("label", "peer")))
+        row.ms[instructions] = run["ms"]
+        row.limit_ms[instructions] = run.get("limit_ms", 0)
+        row.scratch_bytes = run["scratch_bytes"]
+    if (folder / "peers.json").exists():
+        for run in json.loads((folder / "peers.json").read_text()):
+            rows[run["work"], run["dtype"]].peers[run["peer"]] = run["ms"]
+    order = list(dict.fromkeys(work for work, _ in rows))
+    return sorted(rows.values(), key=lambda row: order.index(row.work))
+
+
+def print_table(rows: list[Row]) -> None:
+    sets = list(rows[0].ms)
+    table = [["work", "dtype", "ms", "limit", *sets, "target", "scratch MB", "peers, times ours"]]
+    for row in rows:
+        ours = row.ms[row.best]
+        peers = sorted(row.peers.items(), key=lambda item: item[1])
+        limit_ms = row.limit_ms[row.best] or min(row.peers.values(), default=0)
+        table.append(
+            [
+                row.work,
+                row.dtype,
+                f"{ours:.2f}",
+                f"{row.limit} {limit_ms:.2f} ms" if limit_ms else "",
+                *(f"{ratio:.2f}" if (ratio := row.ratio(name)) else "" for name in sets),
+                row.verdict(),
+                f"{row.scratch_bytes / 1e6:.1f}",
+                ", ".join(f"{name} {ms / ours:.{0 if ms > 10 * ours else 1}f}" for name, ms in peers),
+            ]
+        )
+    widths = [max(len(line[column]) for line in table) for column in range(len(table[0]) - 1)]
+    table.insert(1, ["-" * width for width in [*widths, 3]])
+    for line in table:
+        cells = (cell.ljust(width) for cell, width in zip(line, [*widths, 0], strict=True))
+        print("| " + " | ".join(cells) + " |")
+
+
+def print_whole_program(found: dict[str, float]) -> None:
+    print(f"\nCopying a {found['bytes'] / 1e9:.2f} GB checkpoint durably: {found['copy_s']:.2f} s.")
+    for scope in ("tensor", "global"):
+        seconds, peak = found[f"{scope}_s"], found[f"{scope}_bytes"]
+        print(
+            f"Pruning it with --scope {scope}: {seconds:.2f} s, or {seconds / found['copy_s']:.2f} "
+            f"copies (target 2), in {peak / 1e6:.0f} MB of private memory."
+        )
+    print(f"Compiling one level mask at -O2: {found['compile_s']:.1f} s (target 6).")
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    shown = [row for row in rows if row.dtype == "float32" and row.peers] or rows
+    matplotlib.rcParams["svg.fonttype"] = "none"
+    figure = Figure(figsize=(8, 1.6 + 0.32 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    series: dict[str, list[tuple[float, int]]] = {}
+    for place, row in enumerate(shown):
+        times = {"limit": row.limit_ms[row.best], "secateur": row.ms[row.best], **row.peers}
+        for name, ms in times.items():
+            if ms:
+                series.setdefault(name, []).append((ms, place))
+    for (name, points), marker in zip(series.items(), "|osD^vP*Xp", strict=False):
+        colour = {"limit": "black", "secateur": "#3a7d44"}.get(name)
+        across, down = zip(*points, strict=True)
+        axes.plot(across, down, marker, color=colour, label=name, markersize=12 if name == "limit" else 7)
+    axes.set_yticks(range(len(shown)), [f"{row.work} ({row.dtype})" for row in shown])
+    axes.set(xscale="log", xlabel="milliseconds (less is better)", ylim=(len(shown) - 0.5, -0.5))
+    axes.grid(color="#e5e5e5")
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    rows = read_rows(folder)
+    print_table(rows)
+    if (folder / "whole_program.json").exists():
+        print_whole_program(json.loads((folder / "whole_program.json").read_text()))
+    draw(rows, folder / "speed.svg")
+    print(f"\nThe plot is {folder / 'speed.svg'}")
+
+
+if __name__ == "__main__":
+    main()

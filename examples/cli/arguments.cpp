@@ -1,0 +1,195 @@
+#include <charconv>
+#include <map>
+#include <string_view>
+
+#include <CLI/CLI.hpp>
+
+#include <secateur/prune/budgets.hpp>
+
+#include "commands.hpp"
+
+namespace cli {
+namespace {
+
+template <class Number>
+bool parse_all(std::string_view text, Number& value) {
+  const auto [end, code] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return code == std::errc{} && end == text.data() + text.size();
+}
+
+double parse_sparsity(const std::string& given) {
+  std::string text = given;
+  if (text.ends_with('%')) {
+    // An exponent, not a division, so that 12.3% is the same double as 0.123.
+    text.resize(text.find_last_not_of(' ', text.size() - 2) + 1);
+    text += "e-2";
+  }
+  double share = -1;
+  if (parse_all(text, share) && share >= 0 && share <= 1) {
+    return share;
+  }
+  throw usage_error("--sparsity " + given +
+                    ": give a share from 0 to 1 or a percentage, such as 0.5 or 50%");
+}
+
+void parse_pattern(const std::string& text, prune_options& options) {
+  const std::size_t colon = text.find(':');
+  if (colon == std::string::npos || !parse_all(text.substr(0, colon), options.n) ||
+      !parse_all(text.substr(colon + 1), options.m) || options.n < 0 || options.n > options.m ||
+      options.m < 1 || options.m > sec::n_of_m::max_m) {
+    throw usage_error("--pattern " + text +
+                      ": give N:M, such as 2:4, to keep N of every M, with N <= M <= 64");
+  }
+  options.within = scope::pattern;
+}
+
+void require_coherent(const prune_options& options) {
+  const bool in_parts = options.within == scope::row || options.within == scope::pattern;
+  if (options.by_channels() && in_parts) {
+    throw usage_error(
+        "l1, l2 and fpgm prune whole channels, so they go with neither --pattern nor --scope row");
+  }
+  if ((options.by == method::taylor) == options.gradients.empty()) {
+    throw usage_error("--by taylor and --grads FILE go together");
+  }
+  if (options.axis && !options.by_channels() && !in_parts) {
+    throw usage_error("--axis has no effect on level unless --pattern or --scope row is given");
+  }
+}
+
+/// An option that takes one of the names in a table.
+template <class Value>
+CLI::Option* add_choice(CLI::App& app, const std::string& flag, Value& value,
+                        const std::vector<std::pair<std::string, Value>>& table,
+                        const std::string& help) {
+  std::vector<std::string> names;
+  std::string listed;
+  for (const auto& entry : table) {
+    names.push_back(entry.first);
+    listed.append(listed.empty() ? "" : "|").append(entry.first);
+  }
+  const auto choose = [&value, table](const std::string& name) {
+    value = std::map(table.begin(), table.end()).at(name);
+  };
+  return app.add_option_function<std::string>(flag, choose, help)
+      ->transform(CLI::IsMember(names, CLI::ignore_case).description(""))
+      ->type_name(listed);
+}
+
+const CLI::Validator& not_empty() {
+  static const CLI::Validator check(
+      [](const std::string& text) { return text.empty() ? "the path is empty" : ""; }, "");
+  return check;
+}
+
+void add_rewrite_options(CLI::App& app, rewrite_options& options) {
+  app.add_option("IN", options.input, "A safetensors file, a shard index or a model folder")
+      ->required()
+      ->check(not_empty())
+      ->type_name("");
+  app.add_option("OUT", options.output, "The same kind of thing as IN; it may be IN")
+      ->required()
+      ->check(not_empty())
+      ->type_name("");
+  app.add_option("--include", options.include, "Only the tensors that match; may be repeated")
+      ->allow_extra_args(false)
+      ->type_name("GLOB");
+  app.add_option("--exclude", options.exclude, "Leave the tensors that match; may be repeated")
+      ->allow_extra_args(false)
+      ->type_name("GLOB");
+  app.add_option("--threads", options.threads, "Default: every core")
+      ->check(CLI::Range(1, 4096).description(""))
+      ->type_name("N");
+  app.add_flag("--json", options.json, "Print JSON instead of a table");
+}
+
+CLI::App* add_prune(CLI::App& app, prune_options& options) {
+  CLI::App& prune =
+      *app.add_subcommand("prune", "Write a model with its least important weights set to zero");
+  auto* const sparsity =
+      prune
+          .add_option_function<std::string>(
+              "--sparsity",
+              [&](const std::string& text) { options.sparsity = parse_sparsity(text); },
+              "The share to prune, such as 0.5 or 50%")
+          ->type_name("S");
+  auto* const pattern =
+      prune
+          .add_option_function<std::string>(
+              "--pattern", [&](const std::string& text) { parse_pattern(text, options); },
+              "Keep N of every M weights along the input axis, such as 2:4")
+          ->type_name("N:M")
+          ->excludes(sparsity);
+  add_choice<method>(prune, "--by", options.by,
+                     {{"level", method::level},
+                      {"l1", method::l1},
+                      {"l2", method::l2},
+                      {"fpgm", method::fpgm},
+                      {"taylor", method::taylor}},
+                     "What matters. Default: level. l1, l2 and fpgm prune whole channels");
+  add_choice<scope>(prune, "--scope", options.within,
+                    {{"tensor", scope::tensor}, {"row", scope::row}, {"global", scope::global}},
+                    "Which weights compete. Default: tensor")
+      ->excludes(pattern);
+  prune
+      .add_option_function<int>(
+          "--axis", [&](int axis) { options.axis = axis; },
+          "The axis of channels or rows (default 0), or of a pattern (default 1)")
+      ->type_name("A");
+  prune.add_option("--grads", options.gradients, "Gradients under the weights' names, for taylor")
+      ->check(not_empty())
+      ->type_name("FILE");
+  prune.add_option("--masks", options.masks, "Also write the masks, one bit for each weight")
+      ->check(not_empty())
+      ->type_name("FILE");
+  add_rewrite_options(prune, options);
+  return prune.callback([&options, sparsity, pattern] {
+    if (sparsity->empty() && pattern->empty()) {
+      throw usage_error("say how much to prune, with --sparsity 0.5 or --pattern 2:4");
+    }
+    require_coherent(options);
+  });
+}
+
+CLI::App* add_inspect(CLI::App& app, inspect_options& options) {
+  CLI::App& inspect =
+      *app.add_subcommand("inspect", "List the tensors of a model and how sparse they are");
+  inspect.add_option("FILE", options.input, "A safetensors file, a shard index or a model folder")
+      ->required()
+      ->check(not_empty())
+      ->type_name("");
+  inspect.add_flag("--json", options.json, "Print JSON instead of a table");
+  inspect.add_option("--plot", options.plot, "Draw the sparsity of each tensor")
+      ->check(not_empty())
+      ->type_name("FILE.svg");
+  return &inspect;
+}
+
+}  // namespace
+
+command parse_arguments(int argc, char** argv) {
+  CLI::App app("Prunes neural networks that are stored as safetensors.", "secateur");
+  app.set_version_flag("--version", "secateur " SECATEUR_CLI_VERSION);
+  app.require_subcommand(0, 1);
+  prune_options prune;
+  inspect_options inspect;
+  const CLI::App* const prune_app = add_prune(app, prune);
+  const CLI::App* const inspect_app = add_inspect(app, inspect);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return {};
+  } catch (const CLI::ParseError& failure) {
+    throw usage_error(failure.what());
+  }
+  if (prune_app->parsed()) {
+    return prune;
+  }
+  if (inspect_app->parsed()) {
+    return inspect;
+  }
+  throw usage_error("give a command, prune or inspect; --help says more");
+}
+
+}  // namespace cli

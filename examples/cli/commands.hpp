@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <secateur/core/error.hpp>
+
+namespace cli {
+
+namespace sec = secateur;
+
+/// The command line is at fault, not the files.
+struct usage_error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// What every command that writes a model again is told.
+struct rewrite_options {
+  std::string input;
+  std::string output;
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  int threads = 0;
+  bool json = false;
+};
+
+enum class method : std::uint8_t { level, l1, l2, fpgm, taylor };
+enum class scope : std::uint8_t { tensor, row, global, pattern };
+
+struct prune_options : rewrite_options {
+  method by = method::level;
+  scope within = scope::tensor;
+  double sparsity = 0;
+  int n = 0;
+  int m = 0;
+  std::optional<int> axis;
+  std::string gradients;
+  std::string masks;
+
+  /// Taylor prunes channels when an axis is given and the budget has no use for it.
+  [[nodiscard]] bool by_channels() const {
+    return by == method::taylor ? axis && (within == scope::tensor || within == scope::global)
+                                : by != method::level;
+  }
+};
+
+struct inspect_options {
+  std::string input;
+  std::string plot;
+  bool json = false;
+};
+
+/// Nothing, if the command line asked only for help or the version.
+using command = std::variant<std::monostate, prune_options, inspect_options>;
+
+command parse_arguments(int argc, char** argv);
+
+void run(const prune_options& options);
+void run(const inspect_options& options);
+
+}  // namespace cli

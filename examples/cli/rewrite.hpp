@@ -1,0 +1,87 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <iostream>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include <secateur/io/model_writer.hpp>
+
+#include "progress.hpp"
+#include "selection.hpp"
+#include "text.hpp"
+
+namespace cli {
+
+/// The output of a command that writes a model again. Nothing shows at OUT until `commit`.
+class rewrite {
+ public:
+  rewrite(const safetensors_model& model, const rewrite_options& options)
+      : model_(model), bar_(data_bytes(model)), writer_(batch_, model, options.output) {}
+
+  sec::io::file_batch& batch() { return batch_; }
+  progress& bar() { return bar_; }
+
+  /// Gives the next bytes of a tensor.
+  void append(const stored_tensor& tensor, std::span<const std::byte> bytes) {
+    writer_.append(tensor.name, bytes);
+    bar_.advance(bytes.size(), tensor.name);
+  }
+
+  /// Something that the user should know, though the command succeeds.
+  void note(std::string text) { notes_.push_back(std::move(text)); }
+
+  /// Copies the tensors that were given no bytes, and puts every file in place.
+  void commit() {
+    writer_.finish();
+    bar_.advance(data_bytes(model_), "saving");
+    batch_.commit();
+    bar_.clear();
+    for (const auto& file : writer_.other_weights()) {
+      note(file.string() +
+           " may hold the old weights in another format; it was neither copied nor changed");
+    }
+  }
+
+  /// Prints the table and summary, or with --json the report, and the notes.
+  void report(const rewrite_options& options, nlohmann::ordered_json json, const table& rows,
+              const std::string& summary) const {
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start_;
+    if (options.json) {
+      json["notes"] = notes_;
+      json["seconds"] = taken.count();
+      std::cout << json.dump(2, ' ', true, nlohmann::json::error_handler_t::replace) << '\n';
+      return;
+    }
+    print(std::cout, rows, 2);
+    std::cout << '\n'
+              << summary << "\nWrote " << printable(options.output) << " in "
+              << grouped(std::llround(taken.count() * 1e3)) << " ms.\n";
+    for (const std::string& text : notes_) {
+      std::cout << "Note: " << printable(text) << ".\n";
+    }
+  }
+
+ private:
+  static std::size_t data_bytes(const safetensors_model& model) {
+    std::size_t total = 0;
+    for (const stored_tensor& tensor : model.tensors()) {
+      total += tensor.bytes.size();
+    }
+    return total;
+  }
+
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  const safetensors_model& model_;
+  progress bar_;
+  sec::io::file_batch batch_;
+  sec::io::model_writer writer_;
+  std::vector<std::string> notes_;
+};
+
+}  // namespace cli

@@ -1,0 +1,85 @@
+#include "text.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+namespace cli {
+
+std::string printable(std::string_view text) {
+  std::string result;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const auto byte = [&](std::size_t k) {
+      return i + k < text.size() ? static_cast<unsigned char>(text[i + k]) : 0U;
+    };
+    unsigned code = byte(0);
+    if (code == 0xc2 && byte(1) >= 0x80 && byte(1) < 0xa0) {
+      code = byte(1);
+      i += 1;
+    } else if (code == 0xef && byte(1) == 0xbf && byte(2) >= 0xbe) {  // XML forbids these two
+      code = 0xff40 + byte(2);
+      i += 2;
+    } else if (code >= 0x20 && code != 0x7f) {
+      result += text[i];
+      continue;
+    }
+    char escape[16];
+    std::snprintf(escape, sizeof escape, "\\u%04x", code);
+    result += escape;
+  }
+  return result;
+}
+
+std::size_t display_width(std::string_view text) {
+  return static_cast<std::size_t>(
+      std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xc0) != 0x80; }));
+}
+
+std::string percent(double share) {
+  if (std::isnan(share)) {
+    return "-";
+  }
+  if (share > 0 && share < 0.0005) {
+    return "<0.1%";
+  }
+  if (share < 1 && share >= 0.9995) {
+    return ">99.9%";
+  }
+  char text[32];
+  std::snprintf(text, sizeof text, "%.1f%%", 100 * share);
+  return text;
+}
+
+std::string grouped(std::int64_t count) {
+  std::string digits = std::to_string(count);
+  for (std::size_t end = digits.size(); end > 3; end -= 3) {
+    digits.insert(end - 3, 1, ',');
+  }
+  return digits;
+}
+
+std::string counted(std::int64_t count, const std::string& noun) {
+  return grouped(count) + " " + noun + (count == 1 ? "" : "s");
+}
+
+void print(std::ostream& out, const table& rows, std::size_t text_columns) {
+  std::vector<std::size_t> widths(rows[0].size());
+  for (const auto& row : rows) {
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      // One absurd name should not push every other line off the screen.
+      widths[column] = std::max(widths[column],
+                                std::min<std::size_t>(display_width(printable(row[column])), 100));
+    }
+  }
+  for (const auto& row : rows) {
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      const std::string cell = printable(row[column]);
+      const std::string padding(widths[column] - std::min(widths[column], display_width(cell)),
+                                ' ');
+      out << (column > 0 ? "  " : "") << (column < text_columns ? cell + padding : padding + cell);
+    }
+    out << '\n';
+  }
+}
+
+}  // namespace cli

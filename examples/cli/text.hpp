@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <ostream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace cli {
+
+/// The text with control characters spelled out, so that a name from a file stays text on one line.
+std::string printable(std::string_view text);
+
+/// The number of code points.
+std::size_t display_width(std::string_view text);
+
+/// As "50.0%", or "-" for NaN. Only 0 and 1 themselves print as 0.0% and 100.0%.
+std::string percent(double share);
+
+/// As "11,689,512".
+std::string grouped(std::int64_t count);
+
+/// As "1 tensor" or "21 tensors".
+std::string counted(std::int64_t count, const std::string& noun);
+
+using table = std::vector<std::vector<std::string>>;
+
+/// The first `text_columns` columns are aligned left, the others right.
+void print(std::ostream& out, const table& rows, std::size_t text_columns);
+
+}  // namespace cli

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <system_error>
+#include <utility>
+
+#include "secateur/core/error.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+/// Fails with what `errno` says.
+[[noreturn]] inline void fail_on_file(const char* action, const std::filesystem::path& path,
+                                      int code = errno) {
+  fail("cannot ", action, " ", path.string(), ": ", std::generic_category().message(code));
+}
+
+class descriptor {
+ public:
+  explicit descriptor(int number = -1) : number_(number) {}
+  descriptor(descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  descriptor& operator=(descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~descriptor() {
+    if (number_ >= 0) {
+      ::close(number_);
+    }
+  }
+
+  [[nodiscard]] int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// A whole file, read-only. Copies share the mapping. Renaming another file over it is harmless.
+class mapped_file {
+ public:
+  explicit mapped_file(const std::filesystem::path& path) {
+    // Without O_NONBLOCK, opening a pipe would wait for a writer instead of being refused.
+    const descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    struct stat status{};
+    if (file.get() < 0 || ::fstat(file.get(), &status) != 0) {
+      fail_on_file("read", path);
+    }
+    if (!S_ISREG(status.st_mode)) {
+      fail("cannot read ", path.string(), ": it is not a regular file");
+    }
+    size_ = static_cast<std::size_t>(status.st_size);
+    if (size_ > 0) {
+      void* const data = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.get(), 0);
+      if (data == MAP_FAILED) {
+        fail_on_file("map", path);
+      }
+      data_ = {data, [size = size_](void* mapped) { ::munmap(mapped, size); }};
+    }
+  }
+
+  [[nodiscard]] std::span<const std::byte> bytes() const {
+    return {static_cast<const std::byte*>(data_.get()), size_};
+  }
+  [[nodiscard]] std::string_view text() const {
+    return {static_cast<const char*>(data_.get()), size_};
+  }
+
+ private:
+  std::shared_ptr<void> data_;
+  std::size_t size_ = 0;
+};
+
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,142 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "secateur/io/safetensors_file.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+inline bool is_index_name(const std::filesystem::path& path) { return path.extension() == ".json"; }
+
+/// The names that loaders look for in a folder, in the order in which they do.
+inline constexpr const char* usual_model_names[] = {"model.safetensors",
+                                                    "model.safetensors.index.json"};
+
+/// The file or index that stands for the model in a folder.
+inline std::filesystem::path model_in_folder(const std::filesystem::path& folder) {
+  std::error_code code;
+  std::vector<std::string> names;
+  for (std::filesystem::directory_iterator entry(folder, code), end; !code && entry != end;
+       entry.increment(code)) {
+    names.push_back(entry->path().filename().string());
+  }
+  if (code) {
+    fail_on_file("read", folder, code.value());
+  }
+  std::sort(names.begin(), names.end());
+  for (const char* usual : usual_model_names) {
+    if (std::binary_search(names.begin(), names.end(), usual)) {
+      return folder / usual;
+    }
+  }
+  for (const std::string_view ending : {".safetensors.index.json", ".safetensors", ".bin"}) {
+    std::vector<std::string> found;
+    std::copy_if(
+        names.begin(), names.end(), std::back_inserter(found),
+        [&](const std::string& name) { return name.ends_with(ending) && !name.starts_with('.'); });
+    if (!found.empty() && ending == ".bin") {
+      fail(folder.string(), " holds no safetensors file; ", found[0], " must be converted first");
+    }
+    if (found.size() > 1) {
+      fail(folder.string(), " holds both ", found[0], " and ", found[1],
+           " and no index that joins them; name the file that you mean");
+    }
+    if (!found.empty()) {
+      return folder / found[0];
+    }
+  }
+  fail(folder.string(), " holds no safetensors file");
+}
+
+}  // namespace detail
+
+namespace io {
+
+/// The tensors of a safetensors file, of the shards that an index names, or of a folder that holds
+/// either. Their bytes stay valid while the model, or a copy of it, lives.
+class safetensors_model {
+ public:
+  explicit safetensors_model(const std::filesystem::path& path) : entry_(path) {
+    std::error_code unreadable;  // opening the path then reports it
+    is_folder_ = std::filesystem::is_directory(path, unreadable);
+    if (is_folder_) {
+      entry_ = detail::model_in_folder(path);
+    }
+    if (is_sharded()) {
+      read_shards();
+    } else {
+      tensors_ = files_.emplace_back(entry_).tensors();
+    }
+  }
+
+  /// In name order, across all shards.
+  [[nodiscard]] const std::vector<stored_tensor>& tensors() const { return tensors_; }
+  /// Null if there is none of that name.
+  [[nodiscard]] const stored_tensor* find(std::string_view name) const {
+    return detail::find_by_name(tensors_, name);
+  }
+  [[nodiscard]] const std::vector<safetensors_file>& files() const { return files_; }
+  /// The index, or else the only file.
+  [[nodiscard]] const std::filesystem::path& entry() const { return entry_; }
+  [[nodiscard]] bool is_sharded() const { return detail::is_index_name(entry_); }
+  /// Whether it was opened by the name of its folder.
+  [[nodiscard]] bool is_folder() const { return is_folder_; }
+
+ private:
+  void read_shards() {
+    const std::string where = entry_.string();
+    const detail::mapped_file text(entry_);
+    const auto index = nlohmann::json::parse(text.text(), nullptr, false);
+    if (index.is_discarded()) {
+      detail::refuse_other_formats(where, text.text());
+      detail::fail(where, " is not a shard index: it is not valid JSON in UTF-8");
+    }
+    if (!index.contains("weight_map") || !index["weight_map"].is_object()) {
+      detail::fail(where, " is not a shard index: it has no \"weight_map\" object");
+    }
+    std::map<std::filesystem::path, std::vector<std::string>> shards;
+    for (const auto& item : index["weight_map"].items()) {
+      const std::string name = item.value().is_string() ? item.value().get<std::string>() : "";
+      const auto shard = std::filesystem::path(name).lexically_normal();
+      if (shard.empty() || shard.is_absolute() || *shard.begin() == ".." ||
+          name.find('\0') != std::string::npos) {
+        detail::fail(where, ": the shard of tensor \"", item.key(),
+                     "\" must be a file inside the model's folder");
+      }
+      shards[shard].push_back(item.key());
+    }
+    for (const auto& [shard, names] : shards) {
+      const safetensors_file& file = files_.emplace_back(entry_.parent_path() / shard);
+      for (const std::string& name : names) {
+        if (file.find(name) == nullptr) {
+          detail::fail(where, " lists tensor \"", name, "\" in ", shard.string(),
+                       ", which lacks it");
+        }
+      }
+      tensors_.insert(tensors_.end(), file.tensors().begin(), file.tensors().end());
+    }
+    std::sort(tensors_.begin(), tensors_.end(),
+              [](const stored_tensor& a, const stored_tensor& b) { return a.name < b.name; });
+    const auto twice = std::adjacent_find(
+        tensors_.begin(), tensors_.end(),
+        [](const stored_tensor& a, const stored_tensor& b) { return a.name == b.name; });
+    if (twice != tensors_.end()) {
+      detail::fail(where, ": tensor \"", twice->name, "\" is in two shards");
+    }
+  }
+
+  std::filesystem::path entry_;
+  bool is_folder_ = false;
+  std::vector<safetensors_file> files_;
+  std::vector<stored_tensor> tensors_;
+};
+
+}  // namespace io
+}  // namespace SECATEUR_NAMESPACE

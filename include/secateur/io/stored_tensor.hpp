@@ -1,0 +1,131 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "secateur/core/any_view.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+/// In the order of `dtype`.
+inline constexpr std::string_view floating_names[] = {"F16", "BF16", "F32", "F64"};
+
+/// 0 for a name that the format does not have.
+inline std::uint64_t stored_bits(std::string_view name) {
+  constexpr std::pair<std::string_view, std::uint64_t> table[] = {
+      {"BOOL", 8},        {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"U8", 8},
+      {"I8", 8},          {"F8_E5M2", 8}, {"F8_E4M3", 8}, {"F8_E8M0", 8}, {"F8_E4M3FNUZ", 8},
+      {"F8_E5M2FNUZ", 8}, {"I16", 16},    {"U16", 16},    {"F16", 16},    {"BF16", 16},
+      {"I32", 32},        {"U32", 32},    {"F32", 32},    {"C64", 64},    {"F64", 64},
+      {"I64", 64},        {"U64", 64}};
+  for (const auto& [known, bits] : table) {
+    if (known == name) {
+      return bits;
+    }
+  }
+  return 0;
+}
+
+}  // namespace detail
+
+namespace io {
+
+/// The free-form text of a safetensors file.
+using metadata = std::map<std::string, std::string>;
+
+/// A tensor of any dtype and rank, as safetensors holds it. It does not own its bytes.
+struct stored_tensor {
+  std::string name = {};
+  std::string dtype = {};  ///< The format's name for it, such as "BF16" or "I64".
+  std::vector<std::uint64_t> shape = {};
+  std::span<const std::byte> bytes = {};  ///< Row-major, at any alignment.
+
+  /// Refers to the memory of a contiguous view.
+  static stored_tensor of(std::string name, const any_view<host>& view) {
+    if (!view.is_contiguous()) {
+      detail::fail("tensor \"", name, "\" must be contiguous to be stored, but has strides ",
+                   view.strides());
+    }
+    return {std::move(name),
+            std::string(detail::floating_names[static_cast<std::size_t>(view.dtype())]),
+            {view.shape().begin(), view.shape().end()},
+            {view.data(), static_cast<std::size_t>(view.size() * size_of(view.dtype()))}};
+  }
+
+  /// The number of elements.
+  [[nodiscard]] std::int64_t size() const {
+    std::uint64_t count = 1;
+    for (const std::uint64_t extent : shape) {
+      count *= extent;
+    }
+    return static_cast<std::int64_t>(count);
+  }
+
+  /// The dtype, if it is one that the library computes with.
+  [[nodiscard]] std::optional<secateur::dtype> floating_dtype() const {
+    for (std::size_t i = 0; i < std::size(detail::floating_names); ++i) {
+      if (dtype == detail::floating_names[i]) {
+        return static_cast<secateur::dtype>(i);
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// Read-only. An error unless the dtype is floating and the rank at most 8.
+  [[nodiscard]] any_view<host> view() const {
+    const std::optional<secateur::dtype> type = floating_dtype();
+    if (!type) {
+      detail::fail("tensor \"", name, "\" is ", dtype, ", not F16, BF16, F32 or F64");
+    }
+    if (shape.size() > max_rank) {
+      detail::fail("tensor \"", name, "\" has ", shape.size(), " axes; a view has at most ",
+                   max_rank);
+    }
+    return {bytes.data(), *type, shape};
+  }
+
+  /// As "[64, 3, 7, 7]".
+  [[nodiscard]] std::string shape_text() const {
+    std::string text = "[";
+    for (const std::uint64_t extent : shape) {
+      text += (text.size() > 1 ? ", " : "") + std::to_string(extent);
+    }
+    return text + "]";
+  }
+};
+
+}  // namespace io
+
+namespace detail {
+
+/// Fails unless dtype and shape account for exactly `bytes`. `where` starts the message.
+inline void require_stored_size(const io::stored_tensor& tensor, std::uint64_t bytes,
+                                const std::string& where) {
+  const std::uint64_t element_bits = stored_bits(tensor.dtype);
+  if (element_bits == 0) {
+    fail(where, ": tensor \"", tensor.name, "\" has the unknown dtype \"", tensor.dtype, "\"");
+  }
+  std::uint64_t bits =
+      std::count(tensor.shape.begin(), tensor.shape.end(), 0U) > 0 ? 0 : element_bits;
+  bool fits = true;
+  for (const std::uint64_t extent : tensor.shape) {
+    fits = fits && (bits == 0 || extent <= std::numeric_limits<std::uint64_t>::max() / bits);
+    bits *= extent;
+  }
+  if (!fits || bits % 8 != 0 || bits / 8 != bytes) {
+    fail(where, ": tensor \"", tensor.name, "\" has ", bytes, " bytes, which is not the size of ",
+         tensor.dtype, " ", tensor.shape_text());
+  }
+}
+
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE
