@@ -28,7 +28,7 @@ need() {
 
 need_build_tools() {
   need g++ "${CXX:-c++}" cmake cmake ninja-build ninja \
-    nlohmann-json3-dev nlohmann/json.hpp libcli11-dev CLI/CLI.hpp "$@"
+    nlohmann-json3-dev nlohmann/json.hpp libcli11-dev CLI/CLI.hpp
 }
 
 # Takes a preset, and optionally targets. Warnings are errors when CI is set.

@@ -97,7 +97,9 @@ def magnitude_contest(work: str, options: str, share: float, rows: int) -> Conte
     if rows == 1:
         method = prune.L1Unstructured(share)
         peers["torch.nn.utils.prune"] = partial(by_torch_prune, method)
-    return Contest(work, options, peers, lambda w: w.abs().view(rows, -1), lambda m: m.view(rows, -1))
+    return Contest(
+        work, options, peers, lambda w: w.abs().view(rows, -1), lambda m: m.view(rows, -1)
+    )
 
 
 def norm_contest(order: int, tolerance: float) -> Contest:
@@ -122,7 +124,15 @@ def contests(dtype: torch.dtype) -> list[Contest]:
         magnitude_contest("2_of_4", "--pattern 2:4", 0.5, ROWS * COLUMNS // 4),
         norm_contest(1, rounding),
         norm_contest(2, rounding),
-        Contest("fpgm_512x4608", "--sparsity 0.5 --by fpgm", {**fpgm}, fpgm_scores, first_column, 1e-4, (512, 4608)),
+        Contest(
+            "fpgm_512x4608",
+            "--sparsity 0.5 --by fpgm",
+            {**fpgm},
+            fpgm_scores,
+            first_column,
+            1e-4,
+            (512, 4608),
+        ),
     ]
 
 

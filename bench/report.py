@@ -84,7 +84,9 @@ def print_table(rows: list[Row]) -> None:
                 *(f"{ratio:.2f}" if (ratio := row.ratio(name)) else "" for name in sets),
                 row.verdict(),
                 f"{row.scratch_bytes / 1e6:.1f}",
-                ", ".join(f"{name} {ms / ours:.{0 if ms > 10 * ours else 1}f}" for name, ms in peers),
+                ", ".join(
+                    f"{name} {ms / ours:.{0 if ms > 10 * ours else 1}f}" for name, ms in peers
+                ),
             ]
         )
     widths = [max(len(line[column]) for line in table) for column in range(len(table[0]) - 1)]
@@ -119,7 +121,9 @@ def draw(rows: list[Row], path: Path) -> None:
     for (name, points), marker in zip(series.items(), "|osD^vP*Xp", strict=False):
         colour = {"limit": "black", "secateur": "#3a7d44"}.get(name)
         across, down = zip(*points, strict=True)
-        axes.plot(across, down, marker, color=colour, label=name, markersize=12 if name == "limit" else 7)
+        axes.plot(
+            across, down, marker, color=colour, label=name, markersize=12 if name == "limit" else 7
+        )
     axes.set_yticks(range(len(shown)), [f"{row.work} ({row.dtype})" for row in shown])
     axes.set(xscale="log", xlabel="milliseconds (less is better)", ylim=(len(shown) - 0.5, -0.5))
     axes.grid(color="#e5e5e5")

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <list>
 #include <map>
 
 namespace test {
@@ -109,8 +110,9 @@ std::int64_t count_to_prune(const budget& goal, std::int64_t units) {
       goal);
 }
 
-std::string fault_in_contest(const budget& goal, std::vector<contender> units) {
-  std::stable_sort(units.begin(), units.end(), [](const contender& a, const contender& b) {
+std::string fault_in_contest(const budget& goal, std::list<contender> units) {
+  // A list's sort is stable.
+  units.sort([](const contender& a, const contender& b) {
     return a.was_kept != b.was_kept ? b.was_kept : a.was_kept && a.score.value < b.score.value;
   });
   const auto count = [&](bool contender::* flag) {
@@ -193,7 +195,7 @@ std::vector<reference_score> reference_scores(method by, const layer& one, bool 
 }
 
 std::string fault_in(const problem& task, const std::vector<flags>& masks) {
-  std::map<extents, std::vector<contender>> contests;
+  std::map<extents, std::list<contender>> contests;
   for (std::size_t t = 0; t < task.layers.size(); ++t) {
     const layer& one = task.layers[t];
     const unit_map units(one.weight.shape(), one.unit);
