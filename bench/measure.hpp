@@ -80,7 +80,6 @@ void add(const std::string& name, const Body& body) {
       body(ex, [&](const trial& what) { measure(state, what); });
       state.counters["scratch_bytes"] = static_cast<double>(ex.scratch_held());
     };
-    // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the registry owns the benchmark.
     benchmark::RegisterBenchmark(full.c_str(), run)
         ->UseManualTime()
         ->Iterations(7)

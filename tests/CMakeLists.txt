@@ -51,4 +51,5 @@ if(SECATEUR_ENABLE_CUDA)
   # CMake 3.25.1 cannot ask nvcc for C++20, as linking secateur::secateur would have it do.
   target_include_directories(device_functors PRIVATE ${PROJECT_SOURCE_DIR}/include)
   target_compile_options(device_functors PRIVATE -std=c++20)
+  set_target_properties(device_functors PROPERTIES CUDA_EXTENSIONS ON) # else it appends -std=c++17
 endif()

@@ -66,6 +66,7 @@ TEST_CASE("an accumulator sums batches as float64 does, and merges and prunes by
 
       const unit_map units(shape, unit);
       std::vector<double> spread;
+      spread.reserve(units.unit_of.size());
       for (const std::int64_t u : units.unit_of) {
         spread.push_back(sums[u]);
       }

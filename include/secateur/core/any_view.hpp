@@ -23,7 +23,7 @@ class any_view : public detail::layout {
   any_view(Space space, T* data, secateur::dtype type, const secateur::shape& extents,
            const secateur::strides& steps)
       : layout(extents, steps),
-        data_(static_cast<const std::byte*>(static_cast<const void*>(data))),
+        data_(reinterpret_cast<const std::byte*>(data)),
         dtype_(type),
         writable_(!std::is_const_v<T>),
         space_(space) {

@@ -85,7 +85,7 @@ std::uint64_t next_probe(const bracket<Key>& range, std::int64_t k, int streak, 
   if (std::abs(streak) > 2) {
     // Interpolation is creeping up from one side: stride out, but no further than bisection would.
     step = std::ldexp(std::max(step, 1.0), std::min(std::abs(streak) - 2, 63));
-    limit = static_cast<double>(span / 2);
+    limit = static_cast<double>(span) / 2;
   }
   const std::uint64_t distance = std::clamp<std::uint64_t>(
       static_cast<std::uint64_t>(std::min({step + 0.5, limit, 0x1p63})), 1, span - 1);

@@ -16,7 +16,6 @@ inline namespace SECATEUR_BASELINE {
 /// Elements of every operand as contiguous T: up to a tile, unless none needs its buffer.
 template <class T, class Operands>
 struct operand_tiles {
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): buffers are filled only when needed.
   operand_tiles(instruction_set set, const Operands& inputs, bit_reader kept, std::int64_t first,
                 std::int64_t count) {
     // Several operands may be narrower than their common type.

@@ -162,7 +162,7 @@ inline void sum_all_units(cpu& ex, const term_source& terms, double* out) {
       std::min({batch * unit_size >> 16, unit_size >> 9, 256 / batches}), 1, 256);
 
   scratch_scope scratch(ex);
-  double* const later_parts = scratch.take<double>((parts - 1) * units);
+  auto* const later_parts = scratch.take<double>((parts - 1) * units);
   parallel_for(ex, {ex, batches * parts, batch * unit_size / parts},
                [&](int, std::int64_t item, std::int64_t last) {
                  while (item < last) {
