@@ -78,6 +78,27 @@ limit read(const Views&... views) {
   });
 }
 
+/// The C library's memcpy on all cores: one call for each core, or calls of 1 MB, which is too
+/// little for it to bypass the cache.
+inline limit copy(const sec::any_view<>& from, const sec::any_view<>& to) {
+  sec::cpu& ex = limit_executor();
+  const std::int64_t bytes = from.size() * size_of(from.dtype());
+  limit result{"memcpy", {}};
+  for (const std::int64_t piece : {sec::detail::ceil_div(bytes, ex.threads()), std::int64_t{1} << 20}) {
+    result.forms.emplace_back([=, &ex] {
+      sec::detail::parallel_for(
+          ex, {ex, sec::detail::ceil_div(bytes, piece), piece},
+          [&](int, std::int64_t first, std::int64_t last) {
+            for (std::int64_t at = first * piece; at < last * piece; at += piece) {
+              std::memcpy(to.writable_data() + at, from.data() + at,
+                          static_cast<std::size_t>(std::min(piece, bytes - at)));
+            }
+          });
+    });
+  }
+  return result;
+}
+
 /// Multiplies a tensor in place. Its bytes are taken as floats whatever the dtype, which is the
 /// least that scaling could cost.
 inline limit scale_in_place(const sec::any_view<>& view) {

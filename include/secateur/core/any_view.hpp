@@ -151,5 +151,22 @@ void require_same_or_apart(const any_view<Space>& input, const any_view<Space>& 
   }
 }
 
+template <class Space>
+void require_like(const any_view<Space>& input, const char* name, const any_view<Space>& other) {
+  require_same_shape("the input", input.shape(), name, other.shape());
+  if (input.dtype() != other.dtype()) {
+    fail("the input is ", input.dtype(), " but ", name, " is ", other.dtype());
+  }
+}
+
+/// Checks that an element-wise pass over `input` can write to `out`.
+template <class Space, class Out>
+any_view<Space> output_for(const any_view<Space>& input, const Out& out) {
+  const any_view<Space> output = as_output(out);
+  require_like(input, "the output", output);
+  require_same_or_apart(input, output);
+  return output;
+}
+
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE

@@ -160,6 +160,54 @@ namespace detail {
 template <class T>
 using real_of = std::conditional_t<std::same_as<T, double>, double, float>;
 
+SECATEUR_HD constexpr double largest_finite(dtype type) {
+  return type == dtype::float16    ? 0x1.ffcp15
+         : type == dtype::bfloat16 ? 0x1.fep127
+         : type == dtype::float32  ? 0x1.fffffep127
+                                   : 0x1.fffffffffffffp1023;
+}
+
+/// These two and `clamped` pass a NaN in `value` on, and are one instruction each in a vector loop.
+template <class T>
+SECATEUR_INLINE SECATEUR_HD constexpr T at_least(T value, T least) {
+  return least > value ? least : value;
+}
+template <class T>
+SECATEUR_INLINE SECATEUR_HD constexpr T at_most(T value, T most) {
+  return most < value ? most : value;
+}
+template <class T>
+SECATEUR_INLINE SECATEUR_HD constexpr T clamped(T value, T least, T most) {
+  return at_most(at_least(value, least), most);
+}
+
+SECATEUR_INLINE SECATEUR_HD constexpr bool is_finite(float value) {
+  return (bit_cast<std::int32_t>(value) & 0x7fffffff) < 0x7f800000;
+}
+
+/// For exponents from -126 to 127.
+SECATEUR_HD constexpr float power_of_two(int exponent) {
+  return bit_cast<float>((exponent + 127) << 23);
+}
+
+/// floor(log2(|value|)), or -127 for zero and subnormals.
+SECATEUR_HD constexpr int exponent_of(float value) {
+  return (bit_cast<std::int32_t>(value) >> 23 & 0xff) - 127;
+}
+
+/// Rounds a value to a type that is known only at run time, and stores it.
+SECATEUR_HD inline void store_as(dtype type, void* address, double value) {
+  if (type == dtype::float16) {
+    store(address, half(value));
+  } else if (type == dtype::bfloat16) {
+    store(address, bfloat16(value));
+  } else if (type == dtype::float32) {
+    store(address, static_cast<float>(value));
+  } else {
+    store(address, value);
+  }
+}
+
 /// The narrowest type that holds every value of both.
 constexpr dtype common_dtype(dtype a, dtype b) {
   if (a == b) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "secateur/core/shape.hpp"
@@ -21,6 +22,21 @@ struct channels {
   int axis = 0;
 };
 
+/// Runs of `size` neighbours along one axis, by default the last. The last run may be shorter.
+struct groups {
+  template <detail::integer Size, detail::integer Axis = int>
+  constexpr explicit groups(Size length, Axis index = -1)
+      : size(detail::checked_cast<std::int64_t>(length, "the group size")),
+        axis(detail::checked_cast<int>(index, "axis")) {
+    if (size < 1) {
+      detail::fail("groups{", size, "}: the size must be positive");
+    }
+  }
+
+  std::int64_t size;
+  int axis;
+};
+
 /// Tiles with one extent for each axis of the tensor. Tiles at the far edges may be smaller.
 struct blocks {
   template <detail::integer... Extents>
@@ -30,17 +46,23 @@ struct blocks {
   shape extents;
 };
 
-/// What shares one fate: any of the four kinds above, which all convert to it.
+/// What shares one fate or one scale: any of the five kinds above, which all convert to it.
 class unit {
  public:
   constexpr unit(elements /*unused*/ = {}) {}
   constexpr unit(whole_tensor /*unused*/) : kind_(kind::whole_tensor) {}
   constexpr unit(channels along) : kind_(kind::channels), axis_(along.axis) {}
+  constexpr unit(groups runs) : kind_(kind::groups), axis_(runs.axis), block_(runs.size) {}
   constexpr unit(const blocks& tiles) : kind_(kind::blocks), block_(tiles.extents) {}
+
+  /// Whether the unit is `whole_tensor` or `channels`, and so grows with the tensor.
+  [[nodiscard]] constexpr bool spans_tensor() const {
+    return kind_ == kind::whole_tensor || kind_ == kind::channels;
+  }
 
  private:
   friend class tiling;
-  enum class kind : std::uint8_t { elements, whole_tensor, channels, blocks };
+  enum class kind : std::uint8_t { elements, whole_tensor, channels, groups, blocks };
 
   kind kind_ = kind::elements;
   int axis_ = 0;
@@ -59,12 +81,16 @@ class tiling {
                    ": give one positive extent for each axis");
     }
     const int channel_axis = by_channels_ ? detail::resolve_axis(by.axis_, extents) : -1;
+    const int group_axis =
+        by.kind_ == unit::kind::groups ? detail::resolve_axis(by.axis_, extents) : -1;
     std::int64_t block[max_rank] = {};
     std::int64_t grid[max_rank] = {};
     for (int axis = 0; axis < extents.rank(); ++axis) {
       block[axis] = extents[axis] > 0 ? extents[axis] : 1;
       if (by.kind_ == unit::kind::elements || axis == channel_axis) {
         block[axis] = 1;
+      } else if (by.kind_ == unit::kind::groups) {
+        block[axis] = axis != group_axis ? 1 : std::min(block[axis], by.block_[0]);
       } else if (by.kind_ == unit::kind::blocks && by.block_[axis] < block[axis]) {
         block[axis] = by.block_[axis];
       }
@@ -111,20 +137,24 @@ class tiling {
 
 namespace detail {
 
-/// Scores may come with or without the grid's axes of extent 1: [64] serves for [64, 1, 1, 1].
-inline void require_one_per_unit(const shape& scores, const tiling& units) {
-  const auto squeezed = [](const shape& extents) {
-    std::int64_t kept[max_rank] = {};
-    int rank = 0;
-    for (const std::int64_t extent : extents) {
-      if (extent != 1) {
-        kept[rank++] = extent;
-      }
+/// A shape without its axes of extent 1.
+inline shape squeezed(const shape& extents) {
+  std::int64_t kept[max_rank] = {};
+  int rank = 0;
+  for (const std::int64_t extent : extents) {
+    if (extent != 1) {
+      kept[rank++] = extent;
     }
-    return shape(leading{kept, rank});
-  };
-  if (squeezed(scores) != squeezed(units.grid())) {
-    fail("the scores have shape ", scores, " but the units form a grid of shape ", units.grid());
+  }
+  return {leading{kept, rank}};
+}
+
+/// Values may come with or without the grid's axes of extent 1: [64] serves for [64, 1, 1, 1].
+inline void require_one_per_unit(const shape& values, const tiling& units,
+                                 const char* name = "scores") {
+  if (squeezed(values) != squeezed(units.grid())) {
+    fail("the ", name, " have shape ", values, " but the units form a grid of shape ",
+         units.grid());
   }
 }
 

@@ -3,11 +3,15 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "secateur/core/buffer.hpp"
+#include "secateur/cpu/histograms.hpp"
 #include "secateur/cpu/lowering.hpp"
 #include "secateur/cpu/mask_kernels.hpp"
+#include "secateur/cpu/packing.hpp"
+#include "secateur/cpu/ranges.hpp"
 #include "secateur/cpu/select_groups.hpp"
 #include "secateur/cpu/select_lowest.hpp"
 #include "secateur/cpu/select_rows.hpp"
@@ -27,6 +31,45 @@ struct backend<cpu> {
     if (bytes.size() > 0) {
       std::memset(bytes.data(), 0, bytes.size());
     }
+  }
+
+  static void copy_bytes(cpu& /*ex*/, const void* from, std::size_t bytes, void* to) {
+    if (bytes > 0) {
+      std::memcpy(to, from, bytes);
+    }
+  }
+
+  // These three cross between the host and the executor's space.
+
+  template <class T>
+  static void write_value(cpu& /*ex*/, T value, T* place) {
+    *place = value;
+  }
+  template <class T>
+  static T read_value(cpu& /*ex*/, const T* place) {
+    return *place;
+  }
+  template <class View>
+  static double read_element(cpu& /*ex*/, const View& view, std::int64_t index) {
+    return static_cast<double>(view[index]);
+  }
+
+  /// Calls `step(i)` for each i below `count`. A call is about as much work as `cost` weights.
+  template <class Step>
+  static void for_each(cpu& ex, std::int64_t count, std::int64_t cost, const Step& step) {
+    for_each_index(ex, count, cost, step);
+  }
+
+  /// The lowest i below `count` for which `test(i)` holds.
+  template <class Test>
+  static std::optional<std::int64_t> find_first(cpu& ex, std::int64_t count, const Test& test) {
+    lowest_index found;
+    for_each_index(ex, count, 16, [&](std::int64_t i) {
+      if (test(i)) {
+        found.offer(i);
+      }
+    });
+    return found.value();
   }
 
   /// Word i of `out` becomes `map(word i of each input...)`. `out` may be an input.
@@ -55,10 +98,10 @@ struct backend<cpu> {
 
   /// `Element` is the type of both views, or void if only they know it.
   template <class Element>
-  static void apply(cpu& ex, const mask_view<host>& bits, const any_view<host>& in,
-                    const any_view<host>& out) {
-    visit_dtype<Element>(in.dtype(),
-                         [&]<class T>(T /*unused*/) { apply_mask<bits_of<T>>(ex, bits, in, out); });
+  static void apply(cpu& ex, const masked_input<host>& in, const any_view<host>& out) {
+    visit_dtype<Element>(out.dtype(), [&]<class T>(T /*unused*/) {
+      apply_mask<bits_of<T>>(ex, kept_of(in), in.values, out);
+    });
   }
 
   /// Sets the bit of each element that has any `significant` bit.
@@ -139,6 +182,63 @@ struct backend<cpu> {
         return load<double>(old) + add;
       });
     }
+  }
+
+  // A rule is an element_rule of quant/codec.hpp. It gets the scale of each element's unit and the
+  // element of each input, all of one dtype, with those that the mask prunes as +0.
+
+  /// Writes the rule's results, rounded to that dtype. `out` may be an input. Takes no scratch.
+  template <class Rule, class... Others>
+  static void map_rule(cpu& ex, const Rule& rule, const scaled_units& scales,
+                       const any_view<host>& out, const masked_input<host>& in,
+                       const Others&... others) {
+    map_by_rule(ex, rule, scales, out, in, others...);
+  }
+
+  /// The sum of the rule's results over each unit of a tensor that is not empty.
+  template <class Rule>
+  static void sum_rule(cpu& ex, const Rule& rule, const scaled_units& scales,
+                       const masked_input<host>& in, const any_view<host>& other, double* sums) {
+    sum_by_rule(ex, rule, scales, in, other, sums);
+  }
+
+  /// Packs the rule's codes. Returns the first index at which it gave no_code.
+  template <class Rule>
+  static std::optional<std::int64_t> encode(cpu& ex, const Rule& rule, const scaled_units& scales,
+                                            const masked_input<host>& in, std::byte* codes) {
+    return pack_by_rule(ex, rule, scales, in, codes);
+  }
+
+  /// Writes the rule's result for each packed code.
+  template <class Rule>
+  static void decode(cpu& ex, const Rule& rule, const scaled_units& scales, const std::byte* codes,
+                     const any_view<host>& out) {
+    unpack_by_rule(ex, rule, scales, codes, out);
+  }
+
+  // These three take a tensor that is not empty, and see its finite, unpruned elements as floats.
+
+  /// Writes the range of each unit, with +0 for -0, and how many unpruned elements are not finite.
+  template <class Space = host>
+  static void find_ranges(cpu& ex, const masked_input<Space>& in, const tiling& units,
+                          value_range* ranges, std::int64_t* non_finite) {
+    *non_finite = find_unit_ranges(ex, in, units, ranges);
+  }
+
+  /// Calls `cover(unit)`, after which `ranges` holds the unit's values, and then adds them to the
+  /// unit's 2 * bins counts. Nothing fails after the first call.
+  template <class Cover>
+  static void count_bins(cpu& ex, const masked_input<host>& in, const tiling& units,
+                         const Cover& cover, const value_range* ranges, int bins,
+                         std::int64_t* counts) {
+    count_unit_bins(ex, in, units, cover, ranges, bins, counts);
+  }
+
+  /// Calls `use(unit, values, count)` with the values of each unit, in row-major order.
+  template <class User>
+  static void for_each_sample(cpu& ex, const masked_input<host>& in, const tiling& units,
+                              const User& use) {
+    visit_unit_values(ex, in, units, use);
   }
 
  private:

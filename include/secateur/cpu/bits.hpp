@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "secateur/mask/mask_view.hpp"
+#include "secateur/mask/masked.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -65,6 +65,10 @@ class bit_reader {
   const std::uint8_t* data_ = nullptr;
   std::int64_t bytes_ = 0;
 };
+
+inline bit_reader kept_of(const masked_input<host>& input) {
+  return {input.kept, input.values.size()};
+}
 
 /// Writes a run of bits that starts anywhere. Threads may write neighbouring runs at once: only the
 /// words at the two ends can be shared, and those are merged atomically.

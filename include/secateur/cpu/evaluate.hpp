@@ -7,11 +7,23 @@
 #include "secateur/core/field.hpp"
 #include "secateur/cpu/elements.hpp"
 
-// The one loop in which functors, the user's included, meet elements.
+// The loops in which functors, the user's included, meet elements.
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
+
+/// Calls `step(i)` for each i below `count`, with no product fused into a sum.
+template <class Step>
+void for_each_index(cpu& ex, std::int64_t count, std::int64_t cost, const Step& step) {
+  parallel_for(ex, {ex, count, cost}, [&](int, std::int64_t first, std::int64_t last) {
+    portable::enter([=](portable /*isa*/) {
+      for (std::int64_t i = first; i < last; ++i) {
+        step(i);
+      }
+    });
+  });
+}
 
 /// Elements of every operand as contiguous T: up to a tile, unless none needs its buffer.
 template <class T, class Operands>

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -91,7 +90,7 @@ template <class Key>
 void report_nan(cpu& ex, const key_source<Key>* sources, std::int64_t tensors) {
   for (std::int64_t tensor = 0; tensor < tensors; ++tensor) {
     const key_source<Key>& source = sources[tensor];
-    std::atomic<std::int64_t> lowest = source.size;
+    lowest_index lowest;
     parallel_tiles(ex, source.size, [&](std::int64_t first, std::int64_t count) {
       alignas(64) Key buffer[key_room(tile_size)];
       const key_span<Key> keys = source.read(ex.instructions(), first, count, buffer);
@@ -105,12 +104,12 @@ void report_nan(cpu& ex, const key_source<Key>* sources, std::int64_t tensors) {
         }
         return i;
       });
-      for (std::int64_t seen = lowest; index < count && first + index < seen;) {
-        lowest.compare_exchange_weak(seen, first + index);
+      if (index < count) {
+        lowest.offer(first + index);
       }
     });
-    if (lowest < source.size) {
-      detail::raise(nan_error(tensor, lowest));
+    if (const auto index = lowest.value()) {
+      detail::raise(nan_error(tensor, *index));
     }
   }
 }

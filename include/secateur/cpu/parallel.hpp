@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <limits>
+#include <optional>
 #include <type_traits>
 
 #include "secateur/core/shape.hpp"
@@ -114,6 +116,24 @@ void parallel_for(cpu& ex, const work_split& work, const Body& body) {
     call(&body, 0, 0, work.items);
   }
 }
+
+/// The lowest of the indices that threads offer.
+class lowest_index {
+ public:
+  void offer(std::int64_t index) {
+    for (std::int64_t seen = lowest_; index < seen;) {
+      lowest_.compare_exchange_weak(seen, index);
+    }
+  }
+  [[nodiscard]] std::optional<std::int64_t> value() const {
+    return lowest_ == none ? std::nullopt : std::optional<std::int64_t>(lowest_);
+  }
+
+ private:
+  static constexpr std::int64_t none = std::numeric_limits<std::int64_t>::max();
+
+  std::atomic<std::int64_t> lowest_ = none;
+};
 
 /// The elements that pass through one buffer in the first-level cache.
 inline constexpr std::int64_t tile_size = 2048;

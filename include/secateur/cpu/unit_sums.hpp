@@ -103,85 +103,49 @@ inline void sum_across(instruction_set set, const term_source& terms, const stri
   }
 }
 
-/// Narrows a strip to one of `parts` pieces: some of its lines, or else a stretch of its only line.
-inline strip part_of(const strip_layout& layout, strip whole, std::int64_t part,
-                     std::int64_t parts) {
-  const int slowest =
-      static_cast<int>(std::find_if(std::rbegin(whole.extents), std::rend(whole.extents),
-                                    [](std::int64_t extent) { return extent > 1; })
-                           .base() -
-                       whole.extents - 1);
-  std::int64_t& extent = slowest > 0 ? whole.extents[slowest] : whole.width;
-  const std::int64_t step =
-      slowest > 0 ? ceil_div(extent, parts) : round_up(ceil_div(extent, parts), tile_size);
-  const std::int64_t start = std::min(extent, part * step);
-  const std::int64_t length = std::min(step, extent - start);
-  if (length == 0) {
-    whole.lines = 0;
-    return whole;
-  }
-  if (slowest > 0) {
-    whole.first_element = layout.line_start(whole, whole.lines / extent * start);
-    whole.lines = whole.lines / extent * length;
-  } else {
-    whole.first_element += start;
-  }
-  extent = length;
-  return whole;
+/// The most units in one strip.
+inline std::int64_t summed_together(const strip_layout& layout) {
+  return layout.run() >= long_run ? 1 : tile_size / layout.run();
 }
 
-/// The unfinished sums of the units [first, first + count), over one of `parts` pieces of each.
+inline void sum_strip(instruction_set set, const term_source& terms, const strip_layout& layout,
+                      const strip& units, double* out) {
+  if (layout.run() >= long_run) {
+    *out = sum_along(set, terms, layout, units);
+  } else {
+    sum_across(set, terms, layout, units, out);
+  }
+}
+
+/// The unfinished sums of the units [first, first + count).
 inline void sum_units(instruction_set set, const term_source& terms, std::int64_t first,
-                      std::int64_t count, double* out, std::int64_t part = 0,
-                      std::int64_t parts = 1) {
+                      std::int64_t count, double* out) {
   const strip_layout layout(*terms.units);
-  const std::int64_t most = layout.run() >= long_run ? 1 : tile_size / layout.run();
   for (std::int64_t done = 0; done < count;) {
-    strip units = layout.strip_at(first + done, std::min(most, count - done));
-    if (parts > 1) {
-      units = part_of(layout, units, part, parts);
-    }
-    if (layout.run() >= long_run) {
-      out[done] = sum_along(set, terms, layout, units);
-    } else {
-      sum_across(set, terms, layout, units, out + done);
-    }
+    const strip units =
+        layout.strip_at(first + done, std::min(summed_together(layout), count - done));
+    sum_strip(set, terms, layout, units, out + done);
     done += units.units;
   }
 }
 
-/// The score of every unit. Where strips are few and large, each is cut into pieces for the
-/// threads.
+/// The score of every unit.
 inline void sum_all_units(cpu& ex, const term_source& terms, double* out) {
-  const std::int64_t units = terms.units->grid().size();
-  const std::int64_t unit_size = terms.units->block().size();
-  const std::int64_t run = strip_layout(*terms.units).run();
-  const std::int64_t batch = run >= long_run ? 1 : std::min(units, tile_size / run);
-  const std::int64_t batches = ceil_div(units, batch);
-  const std::int64_t parts = std::clamp<std::int64_t>(
-      std::min({batch * unit_size >> 16, unit_size >> 9, 256 / batches}), 1, 256);
-
+  const strip_plan plan(*terms.units, summed_together(strip_layout(*terms.units)));
   scratch_scope scratch(ex);
-  auto* const later_parts = scratch.take<double>((parts - 1) * units);
-  parallel_for(ex, {ex, batches * parts, batch * unit_size / parts},
-               [&](int, std::int64_t item, std::int64_t last) {
-                 while (item < last) {
-                   const std::int64_t part = item / batches;
-                   const std::int64_t end = std::min(last, (part + 1) * batches);
-                   const std::int64_t first = item % batches * batch;
-                   double* const sums = part == 0 ? out : later_parts + (part - 1) * units;
-                   sum_units(ex.instructions(), terms, first,
-                             std::min((end - item) * batch, units - first), sums + first, part,
-                             parts);
-                   item = end;
-                 }
-               });
-  for (std::int64_t part = 1; part < parts; ++part) {
-    for (std::int64_t unit = 0; unit < units; ++unit) {
-      out[unit] += later_parts[(part - 1) * units + unit];
+  auto* const later_parts = scratch.take<double>((plan.parts - 1) * plan.units);
+  parallel_for(ex, plan.work(ex), [&](int, std::int64_t first, std::int64_t last) {
+    plan.for_each_strip(first, last, [&](std::int64_t part, const strip& units) {
+      double* const sums = part == 0 ? out : later_parts + (part - 1) * plan.units;
+      sum_strip(ex.instructions(), terms, plan.layout, units, sums + units.first_unit);
+    });
+  });
+  for (std::int64_t part = 1; part < plan.parts; ++part) {
+    for (std::int64_t unit = 0; unit < plan.units; ++unit) {
+      out[unit] += later_parts[(part - 1) * plan.units + unit];
     }
   }
-  std::transform(out, out + units, out, terms.finish);
+  std::transform(out, out + plan.units, out, terms.finish);
 }
 
 }  // namespace SECATEUR_BASELINE

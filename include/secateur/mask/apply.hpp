@@ -1,9 +1,21 @@
 #pragma once
 
-#include "secateur/core/any_view.hpp"
-#include "secateur/mask/mask.hpp"
+#include "secateur/mask/masked.hpp"
 
 namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+template <class Element = void, class Executor, class Space, class Out>
+void copy_kept(Executor& ex, const masked_input<Space>& in, const Out& out) {
+  if constexpr (require_same_space<Executor, any_view<Space>, Out>()) {
+    backend<Executor>::template apply<Element>(ex, in, output_for(in.values, out));
+  }
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+
 inline namespace SECATEUR_BASELINE {
 
 /// Writes +0 for each pruned element, whatever it held, and copies each kept one bit for bit.
@@ -11,16 +23,8 @@ inline namespace SECATEUR_BASELINE {
 template <executor Executor, readable_mask Mask, floating_view In, floating_view Out>
 void apply(Executor& ex, const Mask& bits, const In& in, const Out& out) {
   if constexpr (detail::require_same_space<Executor, Mask, In, Out>()) {
-    const any_view<typename In::space_type> input = in;
-    const auto output = detail::as_output(out);
-    detail::require_same_shape("the mask", bits.shape(), "the tensor", in.shape());
-    detail::require_same_shape("the input", in.shape(), "the output", out.shape());
-    if (input.dtype() != output.dtype()) {
-      detail::fail("the input is ", input.dtype(), " but the output is ", output.dtype());
-    }
-    detail::require_same_or_apart(input, output);
-    detail::backend<Executor>::template apply<typename detail::static_element<In>::type>(
-        ex, detail::read_bits(bits), input, output);
+    detail::copy_kept<typename detail::static_element<In>::type>(
+        ex, detail::as_input(masked{in, bits}), out);
   }
 }
 

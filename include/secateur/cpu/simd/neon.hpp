@@ -103,6 +103,13 @@ struct neon {
     }
   }
 
+  SECATEUR_INLINE static void narrow_to_half(const float* values, std::byte* out) {
+    SECATEUR_UNROLL
+    for (std::size_t i = 0; i < 64; i += 4) {
+      store(out + 2 * i, vreinterpret_u16_f16(vcvt_f16_f32(vld1q_f32(values + i))));
+    }
+  }
+
   using floats = float __attribute__((vector_size(16)));
   using doubles = double __attribute__((vector_size(16)));
   static constexpr int registers = 32;

@@ -87,6 +87,13 @@ struct portable {
     }
   }
 
+  /// Rounds 64 floats to halves, at any alignment.
+  SECATEUR_INLINE static void narrow_to_half(const float* values, std::byte* __restrict out) {
+    for (std::size_t i = 0; i < 64; ++i) {
+      store(out + 2 * i, half(values[i]).bits());
+    }
+  }
+
   /// One register's worth of arithmetic lanes, and how many registers there are.
 #ifdef __GNUC__
   using floats = float __attribute__((vector_size(16)));

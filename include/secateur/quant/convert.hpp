@@ -1,0 +1,154 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "secateur/mask/masked.hpp"
+#include "secateur/quant/params.hpp"
+
+// Codes are packed in row-major order with no gaps: code i takes the bits from i * bits on, lowest
+// bit first, and padding bits are 0. Signed integers are two's complement; floats are sign,
+// exponent and mantissa. At 4, 8 and 16 bits this is the layout of ONNX.
+
+namespace SECATEUR_NAMESPACE {
+
+/// The bytes that the codes of `size` elements take.
+template <detail::integer Size>
+[[nodiscard]] std::size_t code_bytes(const any_grid& grid, Size size) {
+  const std::int64_t count = shape{size}.size();
+  return static_cast<std::size_t>(count / 8 * grid.bits() + (count % 8 * grid.bits() + 7) / 8);
+}
+
+namespace detail {
+
+template <class Byte, class Space>
+void require_codes(const tensor_view<Byte, Space>& codes, const any_grid& grid,
+                   const shape& extents) {
+  static_assert(sizeof(Byte) == 1, "secateur: codes are a view of bytes");
+  if (std::cmp_not_equal(codes.size(), code_bytes(grid, extents.size()))) {
+    fail("the ", grid, " codes of shape ", extents, " take ", code_bytes(grid, extents.size()),
+         " bytes, not ", codes.size());
+  }
+  if (!codes.is_contiguous()) {
+    fail("codes must be contiguous, but have strides ", codes.strides());
+  }
+}
+
+}  // namespace detail
+
+inline namespace SECATEUR_BASELINE {
+
+/// Writes the packed codes into a contiguous view of `code_bytes` bytes. A NaN is an error that
+/// gives its index, except in FP8, which has a code for it; `codes` is then unspecified.
+template <executor Executor, maybe_masked In, class Space, class Byte, class CodeSpace>
+void convert(Executor& ex, const In& in, const quant_params<Space>& params,
+             const tensor_view<Byte, CodeSpace>& codes) {
+  if constexpr (detail::require_same_space<Executor, In, quant_params<Space>,
+                                           tensor_view<Byte, CodeSpace>>()) {
+    detail::require_codes(codes, params.grid(), in.shape());
+    const auto nan = detail::backend<Executor>::encode(
+        ex, detail::rule_for<detail::encode_rule>(params.grid(), dtype::float32),
+        detail::scales_over(params, in.shape()), detail::as_input(in),
+        reinterpret_cast<std::byte*>(codes.data()));
+    if (nan) {
+      detail::fail("the value at index ", *nan, " is NaN, for which ", params.grid(),
+                   " has no code");
+    }
+  }
+}
+
+/// Writes the value of each packed code. With the dtype that was converted, the result is that of
+/// `fake_quantize`, bit for bit.
+template <executor Executor, class Byte, class CodeSpace, class Space, floating_view Out>
+void dequantize(Executor& ex, const tensor_view<Byte, CodeSpace>& codes,
+                const quant_params<Space>& params, const Out& out) {
+  if constexpr (detail::require_same_space<Executor, tensor_view<Byte, CodeSpace>,
+                                           quant_params<Space>, Out>()) {
+    const auto output = detail::as_output(out);
+    detail::require_codes(codes, params.grid(), out.shape());
+    detail::backend<Executor>::decode(
+        ex, detail::rule_for<detail::decode_rule>(params.grid(), output.dtype()),
+        detail::scales_over(params, out.shape()), reinterpret_cast<const std::byte*>(codes.data()),
+        output);
+  }
+}
+
+}  // namespace SECATEUR_BASELINE
+
+/// Packed codes with the parameters that made them. A value: copies are deep.
+template <memory_space Space = host>
+class quantized_tensor {
+ public:
+  using space_type = Space;
+
+  /// Converts a tensor, as `convert` does.
+  template <executor Executor, maybe_masked In>
+  SECATEUR_INLINE quantized_tensor(Executor& ex, const In& in, quant_params<Space> params)
+      : quantized_tensor(ex, in.shape(), std::move(params)) {
+    secateur::convert(ex, in, params_, tensor_view{space(), data(), {codes_.size()}});
+  }
+
+  /// Copies codes that were stored.
+  template <executor Executor, class Byte>
+  SECATEUR_INLINE quantized_tensor(Executor& ex, const tensor_view<Byte, Space>& codes,
+                                   const secateur::shape& extents, quant_params<Space> params)
+      : quantized_tensor(ex, extents, std::move(params)) {
+    detail::require_codes(codes, params_.grid(), extents);
+    detail::backend<Executor>::copy_bytes(ex, codes.data(), codes_.size(), data());
+  }
+
+  quantized_tensor(const quantized_tensor&) = default;
+  quantized_tensor(quantized_tensor&&) noexcept = default;
+  // By value, so that a copy that cannot be allocated changes nothing.
+  quantized_tensor& operator=(quantized_tensor other) noexcept {
+    std::swap(shape_, other.shape_);
+    std::swap(params_, other.params_);
+    std::swap(codes_, other.codes_);
+    return *this;
+  }
+  ~quantized_tensor() = default;
+
+  [[nodiscard]] const secateur::shape& shape() const { return shape_; }
+  [[nodiscard]] const quant_params<Space>& params() const { return params_; }
+  [[nodiscard]] Space space() const { return codes_.space(); }
+  /// Valid until the tensor is assigned to or destroyed.
+  [[nodiscard]] tensor_view<const std::uint8_t, Space> codes() const {
+    return {space(), static_cast<const std::uint8_t*>(codes_.data()), {codes_.size()}};
+  }
+
+ private:
+  template <executor Executor>
+  SECATEUR_INLINE quantized_tensor(Executor& ex, const secateur::shape& extents,
+                                   quant_params<Space>&& params)
+      : shape_(params.view(extents).units().shape()),
+        params_(std::move(params)),
+        codes_(detail::backend<Executor>::make_buffer(ex,
+                                                      code_bytes(params_.grid(), extents.size()))) {
+  }
+
+  std::uint8_t* data() { return static_cast<std::uint8_t*>(codes_.data()); }
+
+  secateur::shape shape_;
+  quant_params<Space> params_;
+  detail::buffer<Space> codes_;
+};
+
+inline namespace SECATEUR_BASELINE {
+
+/// The packed codes and a copy of the parameters. Nothing else changes, so training can go on.
+template <executor Executor, maybe_masked In, class Space>
+[[nodiscard]] quantized_tensor<Space> convert(Executor& ex, const In& in,
+                                              const quant_params<Space>& params) {
+  return {ex, in, params};
+}
+
+/// `out` has the shape of the packed tensor, and any dtype.
+template <executor Executor, class Space, floating_view Out>
+void dequantize(Executor& ex, const quantized_tensor<Space>& packed, const Out& out) {
+  detail::require_same_shape("the packed tensor", packed.shape(), "the output", out.shape());
+  secateur::dequantize(ex, packed.codes(), packed.params(), out);
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace SECATEUR_NAMESPACE

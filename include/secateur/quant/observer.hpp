@@ -1,0 +1,227 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <utility>
+
+#include "secateur/quant/entropy.hpp"
+#include "secateur/quant/observer_state.hpp"
+
+namespace SECATEUR_NAMESPACE {
+
+/// Watches batches and chooses quantization parameters for them. Its memory is fixed when it is
+/// made, and it keeps no pointer to a batch. A value: copies are deep.
+///
+/// Values are read as floats. Those that are not finite are skipped and counted, and those that a
+/// mask prunes are ignored. Batches may have any shape with the same units, as for `quant_params`.
+template <observer_policy Policy, memory_space Space = host>
+class observer {
+ public:
+  using space_type = Space;
+
+  /// `extents` says how many units there are. For activations, `channels{-1}` and `{C}` will do.
+  template <executor Executor>
+  SECATEUR_INLINE observer(Executor& ex, Policy policy, const any_grid& grid,
+                           const secateur::unit& by, const shape& extents)
+      : policy_(std::move(policy)),
+        grid_(grid),
+        layout_(by, extents),
+        bytes_(detail::backend<Executor>::make_buffer(ex, checked_bytes())) {
+    reset(ex);
+  }
+
+  /// One scale for the whole of tensors of any shape.
+  template <executor Executor>
+  SECATEUR_INLINE observer(Executor& ex, Policy policy, const any_grid& grid)
+      : observer(ex, std::move(policy), grid, whole_tensor{}, {}) {}
+
+  observer(const observer&) = default;
+  observer(observer&&) noexcept = default;
+  // By value, so that a copy that cannot be allocated changes nothing.
+  observer& operator=(observer other) noexcept {
+    std::swap(policy_, other.policy_);
+    std::swap(grid_, other.grid_);
+    std::swap(layout_, other.layout_);
+    std::swap(batches_, other.batches_);
+    std::swap(frozen_, other.frozen_);
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~observer() = default;
+
+  /// Adds one batch, which may be empty. A frozen observer only checks its shape.
+  template <executor Executor, maybe_masked Batch>
+  SECATEUR_INLINE void update(Executor& ex, const Batch& batch) {
+    if constexpr (detail::require_same_space<Executor, observer, Batch>()) {
+      const tiling units = layout_.over(batch.shape());
+      if (!frozen_ && batch.shape().size() > 0) {
+        detail::observe(ex, policy_, grid_, held(bytes_), detail::as_input(batch), units);
+      }
+      batches_ += frozen_ ? 0 : 1;
+    }
+  }
+
+  /// Adds what another observer of the same grid and units has seen, even if this one is frozen.
+  /// Histograms add exactly; ranges, those of a moving average included, are joined.
+  template <executor Executor>
+  SECATEUR_INLINE void merge(Executor& ex, const observer& other) {
+    if constexpr (detail::require_same_space<Executor, observer>()) {
+      using ops = detail::backend<Executor>;
+      const detail::statistics own = held(bytes_);
+      const detail::statistics more = other.held(other.bytes_);
+      require_compatible("observer", other.grid_, other.layout_);
+      if (own.bins != more.bins) {
+        detail::fail("cannot merge a histogram of ", more.bins, " bins into one of ", own.bins);
+      }
+      ops::for_each(ex, own.units, 4 + own.bins, detail::merge_unit{own, more});
+      ops::for_each(ex, 1, 1, detail::add_count{own.non_finite(), more.non_finite()});
+      batches_ += other.batches_;
+    }
+  }
+
+  /// Forgets every batch. A frozen observer stays frozen.
+  template <executor Executor>
+  SECATEUR_INLINE void reset(Executor& ex) {
+    if constexpr (detail::require_same_space<Executor, observer>()) {
+      detail::backend<Executor>::clear_buffer(ex, bytes_);
+      detail::backend<Executor>::for_each(ex, layout_.count(), 2,
+                                          detail::clear_ranges{held(bytes_)});
+      batches_ = 0;
+    }
+  }
+
+  void freeze(bool frozen = true) { frozen_ = frozen; }
+
+  /// The parameters for all that was seen. A unit that had no value but zero gets the smallest
+  /// scale. An error before the first `update`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE quant_params<Space> params(Executor& ex) const {
+    auto result = detail::params_access::unwritten(ex, grid_, layout_);
+    params(ex, result);
+    return result;
+  }
+
+  /// As above, into parameters of the same grid and units, which keep their address.
+  template <executor Executor>
+  SECATEUR_INLINE void params(Executor& ex, quant_params<Space>& out) const {
+    if constexpr (detail::require_same_space<Executor, observer>()) {
+      if (batches_ == 0) {
+        detail::fail("the observer has seen nothing, so it has no parameters; call update first");
+      }
+      require_compatible("set of parameters", out.grid(), detail::params_access::layout(out));
+      detail::fit_table(ex, policy_, held(bytes_), detail::params_access::table(out));
+    }
+  }
+
+  /// The range of one unit's values, or under a `range_policy` the range that it holds.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE value_range range(Executor& ex, std::int64_t index = 0) const {
+    if (index < 0 || index >= layout_.count()) {
+      detail::fail("the observer has ", layout_.count(), " units, and so no unit ", index);
+    }
+    return detail::backend<Executor>::read_value(ex, held(bytes_).ranges() + index);
+  }
+
+  /// How many infinities and NaNs were skipped.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE std::int64_t non_finite(Executor& ex) const {
+    return detail::backend<Executor>::read_value(ex, held(bytes_).non_finite());
+  }
+
+  /// Its views are valid until the observer is assigned to or destroyed.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE observer_state<Space> state(Executor& ex) const {
+    observer_state<Space> result = detail::views_of(held(bytes_), space());
+    result.batches = batches_;
+    result.non_finite = non_finite(ex);
+    result.frozen = frozen_;
+    return result;
+  }
+
+  /// Checks a saved state and copies it in. If it is refused, nothing changes.
+  template <executor Executor>
+  SECATEUR_INLINE void restore(Executor& ex, const observer_state<Space>& saved) {
+    if constexpr (detail::require_same_space<Executor, observer>()) {
+      detail::restore_statistics(ex, saved, held(bytes_));
+      batches_ = saved.batches;
+      frozen_ = saved.frozen;
+    }
+  }
+
+  [[nodiscard]] const Policy& policy() const { return policy_; }
+  [[nodiscard]] const any_grid& grid() const { return grid_; }
+  [[nodiscard]] const secateur::unit& unit() const { return layout_.by; }
+  [[nodiscard]] const tiling& units() const { return layout_.units; }
+  [[nodiscard]] std::int64_t batches() const { return batches_; }
+  [[nodiscard]] bool is_frozen() const { return frozen_; }
+  [[nodiscard]] Space space() const { return bytes_.space(); }
+
+ private:
+  [[nodiscard]] detail::statistics held(const detail::buffer<Space>& bytes) const {
+    detail::statistics result{const_cast<void*>(bytes.data()), layout_.count(), 0, false};
+    if constexpr (!range_policy<Policy>) {
+      result.chooses = !layout_.by.spans_tensor();
+      result.bins = result.chooses ? 0 : policy_.bins;
+    }
+    return result;
+  }
+
+  [[nodiscard]] std::size_t checked_bytes() const {
+    if constexpr (requires { policy_.check(); }) {
+      policy_.check();
+    }
+    if constexpr (!range_policy<Policy>) {
+      const int bins = policy_.bins;
+      if (bins < 16 || bins > 16384 || !std::has_single_bit(static_cast<unsigned>(bins))) {
+        detail::fail("bins is ", bins, " but must be a power of two from 16 to 16384");
+      }
+      if (!detail::searches_values<Policy> && !layout_.by.spans_tensor()) {
+        detail::fail("this observer needs a histogram, which only whole_tensor and channels have; "
+                     "for groups and blocks use min_max, percentile or mse");
+      }
+    }
+    if (layout_.count() > std::int64_t{1} << 44) {
+      detail::fail("an observer has at most 2^44 units, not ", layout_.count());
+    }
+    return held({}).bytes();
+  }
+
+  void require_compatible(const char* what, const any_grid& grid,
+                          const detail::unit_layout& layout) const {
+    if (grid != grid_) {
+      detail::fail("the observer's ", grid_, " grid is not the ", grid, " grid of the other ", what);
+    }
+    if (!layout_.matches(layout)) {
+      detail::fail("the observer has units of shape ", layout_.units.block(), " in a grid ",
+                   layout_.units.grid(), " but the other ", what, " has ", layout.units.block(),
+                   " in ", layout.units.grid());
+    }
+  }
+
+  Policy policy_;
+  any_grid grid_;
+  detail::unit_layout layout_;
+  std::int64_t batches_ = 0;
+  bool frozen_ = false;
+  detail::buffer<Space> bytes_;
+};
+
+template <executor Executor, class Policy>
+observer(Executor&, Policy, const any_grid&) -> observer<Policy, typename Executor::space_type>;
+template <executor Executor, class Policy>
+observer(Executor&, Policy, const any_grid&, const unit&, const shape&)
+    -> observer<Policy, typename Executor::space_type>;
+
+inline namespace SECATEUR_BASELINE {
+
+/// The parameters that an observer would choose from this one tensor.
+template <executor Executor, maybe_masked In, observer_policy Policy = min_max>
+[[nodiscard]] auto choose_params(Executor& ex, const In& in, const any_grid& grid, const unit& by,
+                                 Policy policy = {}) {
+  observer watcher{ex, std::move(policy), grid, by, in.shape()};
+  watcher.update(ex, in);
+  return watcher.params(ex);
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace SECATEUR_NAMESPACE
