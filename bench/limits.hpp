@@ -84,7 +84,8 @@ inline limit copy(const sec::any_view<>& from, const sec::any_view<>& to) {
   sec::cpu& ex = limit_executor();
   const std::int64_t bytes = from.size() * size_of(from.dtype());
   limit result{"memcpy", {}};
-  for (const std::int64_t piece : {sec::detail::ceil_div(bytes, ex.threads()), std::int64_t{1} << 20}) {
+  for (const std::int64_t piece :
+       {sec::detail::ceil_div(bytes, ex.threads()), std::int64_t{1} << 20}) {
     result.forms.emplace_back([=, &ex] {
       sec::detail::parallel_for(
           ex, {ex, sec::detail::ceil_div(bytes, piece), piece},

@@ -49,14 +49,15 @@ void add_fake_quantization() {
     const auto w = matrix<T>(input::gaussian);
     const auto g = matrix<T>(input::gradient);
     const auto params = sec::choose_params(ex, w, int8, sec::channels{0});
-    time({copy(w, output<T>()), [&] { sec::fake_quantize_backward(ex, w, g, params, output<T>()); }});
+    time({copy(w, output<T>()),
+          [&] { sec::fake_quantize_backward(ex, w, g, params, output<T>()); }});
   });
 
   add<T>("scale_gradient_channels", [](sec::cpu& ex, const auto& time) {
     const auto w = matrix<T>(input::gaussian);
     const auto g = matrix<T>(input::gradient);
     const auto params = sec::choose_params(ex, w, int8, sec::channels{0});
-    tensor<float> sums({rows});
+    tensor<float> sums(sec::shape{rows});
     time({read(w, g), [&] { sec::scale_gradient(ex, w, g, params, sums.view()); }});
   });
 }
@@ -76,7 +77,7 @@ void add_conversion(const std::string& name, const sec::any_grid& grid, const se
   add<T>("convert_" + name, [=](sec::cpu& ex, const auto& time) {
     const auto w = matrix<T>(input::gaussian);
     const auto params = sec::choose_params(ex, w, grid, by);
-    tensor<std::uint8_t> codes({sec::code_bytes(grid, w.size())});
+    tensor<std::uint8_t> codes(sec::shape{sec::code_bytes(grid, w.size())});
     time({read(w), [&] { sec::convert(ex, w, params, codes.view()); }});
   });
   add<T>("convert_" + name + "_new_object", [=](sec::cpu& ex, const auto& time) {

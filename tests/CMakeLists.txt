@@ -12,8 +12,9 @@ function(add_suite name)
 endfunction()
 
 add_suite(conformance
-  conformance/problem.cpp conformance/accumulator.cpp conformance/masks.cpp conformance/oracle.cpp
-  conformance/selection.cpp)
+  conformance/problem.cpp conformance/accumulator.cpp conformance/masks.cpp
+  conformance/observers.cpp conformance/oracle.cpp conformance/quant_oracle.cpp
+  conformance/quantize.cpp conformance/selection.cpp)
 add_suite(unit unit/executor.cpp unit/numbers.cpp unit/pruning.cpp unit/views.cpp)
 
 find_package(nlohmann_json 3.11 REQUIRED)

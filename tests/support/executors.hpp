@@ -31,7 +31,10 @@ inline std::vector<named_executor>& executors() {
         made.push_back({name, secateur::cpu{{.threads = 1, .instructions = instructions}}});
         made.push_back(
             {name + " split", secateur::cpu{{.threads = 3, .instructions = instructions}}});
-        cpu_access::state(made.back().ex).tuning = {.task_elements = 64, .cached_keys = 128};
+        cpu_access::state(made.back().ex).tuning = {.task_elements = 64,
+                                                    .cached_keys = 128,
+                                                    .streamed_bytes = 0,
+                                                    .counted_in_32_bits = 100};
         made.push_back(
             {name + " fallback",
              secateur::cpu{{.threads = 7, .instructions = instructions, .pool = backwards}}});

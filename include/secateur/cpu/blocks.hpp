@@ -8,7 +8,8 @@
 #include "secateur/cpu/elements.hpp"
 
 // Kernels that take any dtype at run time. A block of 64 elements is loaded, widened, masked,
-// worked on, narrowed and stored before the next, so the branches cost little and memory stays busy.
+// worked on, narrowed and stored before the next, so the branches cost little and memory stays
+// busy.
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -63,9 +64,9 @@ SECATEUR_INLINE const std::byte* load_block(const block_source& source, std::int
       for (std::int64_t lane = 0; lane < 64; ++lane) {
         const auto value = load<double>(source.data + (index + lane) * 8);
         const double most = largest_finite(dtype::float32);
-        buffer[lane] = static_cast<float>(
-            magnitude{}(value) <= largest_finite(dtype::float64) ? clamped(value, -most, most)
-                                                                 : value);
+        buffer[lane] = static_cast<float>(magnitude{}(value) <= largest_finite(dtype::float64)
+                                              ? clamped(value, -most, most)
+                                              : value);
       }
       data = bytes_of(buffer);
     } else {

@@ -93,7 +93,8 @@ void count_unit_bins(cpu& ex, const masked_input<host>& in, const tiling& units,
         held = some;
         for (std::int64_t lane = 0, unit = 0; lane < 64; ++lane) {
           unit += lane == (unit + 1) * run && unit + 1 < some.units ? 1 : 0;
-          lanes.per_width[lane] = 1 / power_of_two(bin_exponent(ranges[some.first_unit + unit], bins));
+          lanes.per_width[lane] =
+              1 / power_of_two(bin_exponent(ranges[some.first_unit + unit], bins));
           lanes.start[lane] = static_cast<std::int32_t>((unit + (lane & (copies - 1))) * table);
         }
       }

@@ -67,7 +67,8 @@ SECATEUR_INLINE void unpack_block(const std::byte* in, int bits, std::int32_t* _
     }
   } else {
     for (int lane = 0; lane < 64; ++lane) {
-      codes[lane] = load<std::int32_t>(in + lane * bits / 8) >> (lane * bits % 8) & ((1 << bits) - 1);
+      codes[lane] =
+          load<std::int32_t>(in + lane * bits / 8) >> (lane * bits % 8) & ((1 << bits) - 1);
     }
   }
 }
@@ -107,11 +108,10 @@ std::optional<std::int64_t> pack_by_rule(cpu& ex, const Rule& rule, const scaled
     tile_reader reader(in.values, kept_of(in));
     const block_source source = reader.read(first, count);
     std::int64_t done = 0;
-    dispatch_real(ex.instructions(), source.type,
-                  [&]<class Isa, class Real>(Isa /*isa*/, Real /*unused*/) {
-                    done = pack_blocks<Isa, Real>(rule, lanes, count, source,
-                                                  direct ? target : buffer);
-                  });
+    dispatch_real(
+        ex.instructions(), source.type, [&]<class Isa, class Real>(Isa /*isa*/, Real /*unused*/) {
+          done = pack_blocks<Isa, Real>(rule, lanes, count, source, direct ? target : buffer);
+        });
     if (done < count) {
       nan.offer(first + done);
     } else if (!direct) {

@@ -108,8 +108,9 @@ template <executor Executor, maybe_masked In, floating_view Gradient, class Spac
 void scale_gradient(Executor& ex, const In& in, const Gradient& gradient,
                     const quant_params<Space>& params, const Out& out, double factor = 1) {
   if constexpr (detail::require_same_space<Executor, In, Gradient, quant_params<Space>, Out>()) {
-    detail::sum_gradient<detail::scale_term_rule>(
-        ex, detail::as_input(in), any_view<Space>(gradient), params, detail::as_output(out), factor);
+    detail::sum_gradient<detail::scale_term_rule>(ex, detail::as_input(in),
+                                                  any_view<Space>(gradient), params,
+                                                  detail::as_output(out), factor);
   }
 }
 
@@ -119,8 +120,9 @@ template <executor Executor, maybe_masked In, floating_view Gradient, class Spac
 void zero_point_gradient(Executor& ex, const In& in, const Gradient& gradient,
                          const quant_params<Space>& params, const Out& out, double factor = 1) {
   if constexpr (detail::require_same_space<Executor, In, Gradient, quant_params<Space>, Out>()) {
-    detail::sum_gradient<detail::zero_point_term_rule>(
-        ex, detail::as_input(in), any_view<Space>(gradient), params, detail::as_output(out), factor);
+    detail::sum_gradient<detail::zero_point_term_rule>(ex, detail::as_input(in),
+                                                       any_view<Space>(gradient), params,
+                                                       detail::as_output(out), factor);
   }
 }
 

@@ -69,7 +69,9 @@ struct code_format {
   int min_exponent = 0;  ///< That of the smallest normal element.
 };
 
-SECATEUR_HD constexpr code_format e4m3_codes() { return {code_format::floats, 8, -448, 448, 3, -6}; }
+SECATEUR_HD constexpr code_format e4m3_codes() {
+  return {code_format::floats, 8, -448, 448, 3, -6};
+}
 
 struct grid_access;
 
@@ -139,8 +141,9 @@ class any_grid {
 
   /// As "int4", "uint8" or "nvfp4".
   friend std::string to_string(const any_grid& grid) {
-    return grid.is_integer() ? detail::concat(grid.integers_.is_signed ? "int" : "uint", grid.bits())
-                             : to_string(grid.floats_.format);
+    return grid.is_integer()
+               ? detail::concat(grid.integers_.is_signed ? "int" : "uint", grid.bits())
+               : to_string(grid.floats_.format);
   }
 
  private:

@@ -176,8 +176,9 @@ class observer {
         detail::fail("bins is ", bins, " but must be a power of two from 16 to 16384");
       }
       if (!detail::searches_values<Policy> && !layout_.by.spans_tensor()) {
-        detail::fail("this observer needs a histogram, which only whole_tensor and channels have; "
-                     "for groups and blocks use min_max, percentile or mse");
+        detail::fail(
+            "this observer needs a histogram, which only whole_tensor and channels have; "
+            "for groups and blocks use min_max, percentile or mse");
       }
     }
     if (layout_.count() > std::int64_t{1} << 44) {
@@ -189,7 +190,8 @@ class observer {
   void require_compatible(const char* what, const any_grid& grid,
                           const detail::unit_layout& layout) const {
     if (grid != grid_) {
-      detail::fail("the observer's ", grid_, " grid is not the ", grid, " grid of the other ", what);
+      detail::fail("the observer's ", grid_, " grid is not the ", grid, " grid of the other ",
+                   what);
     }
     if (!layout_.matches(layout)) {
       detail::fail("the observer has units of shape ", layout_.units.block(), " in a grid ",

@@ -149,9 +149,10 @@ struct zero_point_is_bad {
     const any_grid& grid = given.table.grid;
     const float zero_point = given.at(unit).zero_point;
     return !is_finite(zero_point) ||
-           zero_point != (grid.is_symmetric() ? fixed_zero_point(grid)
-                                              : round_to_integer(clamped(zero_point, grid.lowest(),
-                                                                         grid.highest())));
+           zero_point !=
+               (grid.is_symmetric()
+                    ? fixed_zero_point(grid)
+                    : round_to_integer(clamped(zero_point, grid.lowest(), grid.highest())));
   }
 };
 

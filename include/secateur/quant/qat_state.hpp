@@ -109,7 +109,8 @@ class qat_state {
   /// An error unless `has_params()`.
   [[nodiscard]] const quant_params<Space>& params() const {
     if (!has_params_) {
-      detail::fail("the QAT state has observed nothing, so it has no parameters; call forward first");
+      detail::fail(
+          "the QAT state has observed nothing, so it has no parameters; call forward first");
     }
     return params_;
   }

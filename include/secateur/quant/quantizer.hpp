@@ -54,8 +54,8 @@ class quantizer {
 
   template <class Rule, class T, class... Inputs>
   [[nodiscard]] SECATEUR_INLINE SECATEUR_HD
-      std::conditional_t<std::is_same_v<Rule, detail::encode_rule>, std::int32_t, detail::real_of<T>>
-      apply(Inputs... inputs) const {
+  std::conditional_t<std::is_same_v<Rule, detail::encode_rule>, std::int32_t, detail::real_of<T>>
+  apply(Inputs... inputs) const {
     const detail::element_rule<Rule> rule{format_, detail::largest_finite(dtype_of<T>)};
     return rule.template apply<detail::real_of<T>>(scale_, inputs...);
   }

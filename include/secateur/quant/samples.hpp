@@ -67,11 +67,10 @@ class histogram_view {
       }
       const double low = detail::at_least<double>(bin * double{width_}, range_.low);
       const double high = detail::at_most<double>((bin + 1) * double{width_}, range_.high);
-      const double mean =
-          integers && (high - low) * per_step > 0x1p-12
-              ? (integral(q, high * per_step) - integral(q, low * per_step)) * step * step * step /
-                    (high - low)
-              : mean_at_gauss_points(q, low, high);
+      const double mean = integers && (high - low) * per_step > 0x1p-12
+                              ? (integral(q, high * per_step) - integral(q, low * per_step)) *
+                                    step * step * step / (high - low)
+                              : mean_at_gauss_points(q, low, high);
       const double sum = mean * static_cast<double>((*this)[bin]);
       total += sum;
     }
@@ -163,7 +162,8 @@ class value_sample {
     const float norm =
         detail::power_of_two(detail::clamped(-detail::exponent_of(range_.magnitude()), -126, 126));
     const auto squared = [&](std::int64_t i) {
-      const float error = (rule.template in_form<Form, float>(scale, values_[i]) - values_[i]) * norm;
+      const float error =
+          (rule.template in_form<Form, float>(scale, values_[i]) - values_[i]) * norm;
       return error * error;
     };
     double total = 0;
@@ -175,8 +175,8 @@ class value_sample {
           sums[lane] += squared(i + lane);
         }
       }
-      total += ((sums[0] + sums[4]) + (sums[2] + sums[6])) +
-               ((sums[1] + sums[5]) + (sums[3] + sums[7]));
+      total +=
+          ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
     }
     for (; i < count_; ++i) {
       total += squared(i);

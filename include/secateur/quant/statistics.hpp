@@ -13,10 +13,8 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 
 template <class Policy>
-concept searches_values =
-    requires(const Policy& policy, const value_sample& sample, const range_fit& fit) {
-      policy.choose(sample, fit);
-    };
+concept searches_values = requires(const Policy& policy, const value_sample& sample,
+                                   const range_fit& fit) { policy.choose(sample, fit); };
 
 /// One buffer: the count of non-finite values, each unit's range, then its chosen range or bins.
 struct statistics {

@@ -1,0 +1,283 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include <secateur/secateur.hpp>
+
+#include "conformance/quant_oracle.hpp"
+#include "support/errors.hpp"
+#include "support/executors.hpp"
+
+namespace test {
+namespace {
+
+/// A tensor, perhaps masked, with parameters, and what each element must become.
+struct quant_case {
+  quant_case(random& source, bool with_nan)
+      : shape(any_extents(source, source.pick<std::int64_t>({70, 1000, 9000}))),
+        type(any_dtype(source)),
+        grid(any_grid(source)),
+        unit(any_unit(source, shape)),
+        is_masked(source.chance(0.4)),
+        kept(is_masked ? any_flags(source, product(shape)) : flags(product(shape), true)),
+        bits(shape, kept),
+        in(filled(source)) {
+    const bool two_level = !grid.is_integer() && grid.as_float().format == sec::float_format::nvfp4;
+    tensor_scale = two_level ? static_cast<float>(0.001 + source.uniform()) : 1;
+    scales.resize(unit.map.count());
+    std::generate(scales.begin(), scales.end(),
+                  [&] { return any_scale(source, grid, tensor_scale); });
+    for (std::int64_t i = 0; i < in.size(); ++i) {
+      const bool nan = (with_nan || !kept[i]) && source.chance(0.01);
+      in.set(i, nan ? std::nan("") : any_value(source, grid, scale_of(i), type));
+    }
+    const std::vector<double> values = in.values();
+    for (std::int64_t i = 0; i < in.size(); ++i) {
+      expected.push_back(reference_quantize(grid, scale_of(i), kept[i] ? values[i] : 0, type));
+    }
+  }
+
+  [[nodiscard]] reference_scale scale_of(std::int64_t i) const {
+    return scales[unit.map.unit_of[i]];
+  }
+
+  tensor filled(random& source) const {
+    return {draw(source, distribution::gaussian, shape, type), shape, type, any_arrangement(source),
+            source};
+  }
+
+  /// `out`, gaps and all, once it holds the fake-quantized values.
+  [[nodiscard]] tensor quantized_into(tensor out) const {
+    for (std::int64_t i = 0; i < out.size(); ++i) {
+      out.set(i, expected[i].value);
+    }
+    return out;
+  }
+
+  sec::quant_params<> params(sec::cpu& ex) const {
+    std::vector<double> steps;
+    std::vector<double> zero_points;
+    for (const reference_scale& one : scales) {
+      steps.push_back(one.scale);
+      zero_points.push_back(one.zero_point);
+    }
+    const tensor given(steps, unit.map.grid);
+    if (grid.is_symmetric()) {
+      return {ex, grid, unit.given, shape, given.view(), tensor_scale};
+    }
+    return {ex, grid, unit.given, shape, given.view(), tensor(zero_points, unit.map.grid).view()};
+  }
+
+  /// Calls `use` with the values, through the mask if there is one.
+  template <class User>
+  void with_input(tensor& values, const User& use) {
+    if (is_masked) {
+      use(sec::masked{values.view(), bits.view()});
+    } else {
+      use(values.view());
+    }
+  }
+
+  extents shape;
+  sec::dtype type;
+  sec::any_grid grid;
+  quant_unit unit;
+  bool is_masked;
+  flags kept;
+  guarded_mask bits;
+  tensor in;
+  float tensor_scale;
+  std::vector<reference_scale> scales;
+  std::vector<reference_element> expected;
+};
+
+template <class Body>
+void for_random_cases(std::uint64_t seed, int count, bool with_nan, const Body& body) {
+  for (int i = 0; i < count; ++i) {
+    random source(seed + i);
+    quant_case one(source, with_nan);
+    INFO("case ", i, ": ", to_string(one.grid), " on ", to_string(one.type), " ",
+         to_string(sec::shape{one.shape}));
+    body(source, one);
+  }
+}
+
+/// Equal values, and gaps that are as they were.
+bool same_tensor(tensor actual, const tensor& expected) {
+  const std::vector<double> values = expected.values();
+  const bool same = same_numbers(actual.values(), values);
+  for (std::int64_t i = 0; i < actual.size(); ++i) {
+    if (std::isnan(values[i])) {
+      actual.set(i, values[i]);
+    }
+  }
+  return same && actual.storage() == expected.storage();
+}
+
+std::vector<std::uint8_t> packed_codes(const quant_case& one) {
+  const std::size_t bits = one.grid.bits();
+  std::vector<std::uint8_t> bytes((one.expected.size() * bits + 7) / 8);
+  for (std::size_t bit = 0; bit < one.expected.size() * bits; ++bit) {
+    bytes[bit / 8] |= (one.expected[bit / bits].code >> bit % bits & 1U) << bit % 8;
+  }
+  return bytes;
+}
+
+TEST_CASE("fake quantization equals the oracle on and next to ties, in place or not") {
+  for_random_cases(1000, 250, true, [](random& source, quant_case& one) {
+    const tensor blank = one.filled(source);
+    const tensor expected = one.quantized_into(blank);
+    const tensor expected_in_place = one.quantized_into(one.in);
+    for (auto& [name, ex] : executors()) {
+      INFO(name);
+      const auto params = one.params(ex);
+      tensor in = one.in;
+      tensor out = blank;
+      one.with_input(in, [&, &ex = ex](const auto& input) {
+        sec::fake_quantize(ex, input, params, out.view());
+        CHECK((in.storage() == one.in.storage()));
+        sec::fake_quantize(ex, input, params);
+      });
+      CHECK(same_tensor(out, expected));
+      CHECK(same_tensor(in, expected_in_place));
+    }
+  });
+}
+
+TEST_CASE("the element functions give the bits of the library's calls") {
+  for_random_cases(2000, 100, true, [](random& /*source*/, quant_case& one) {
+    const auto params = one.params(executors()[0].ex);
+    const std::vector<double> values = one.in.values();
+    const std::vector<double> expected = one.quantized_into(one.in).values();
+    std::int64_t wrong = 0;
+    sec::detail::visit_dtype(one.type, [&]<class T>(T /*unused*/) {
+      for (std::int64_t i = 0; i < one.in.size(); ++i) {
+        const sec::quantizer q = params.view().of_element(i);
+        const auto value = static_cast<T>(one.kept[i] ? values[i] : 0);
+        const std::int32_t code = q.encode(value);
+        const bool has_code =
+            !std::isnan(expected[i]) || one.grid.highest() == 448 || one.grid.highest() == 57344;
+        const bool right = same_numbers({q(value)}, {expected[i]}) &&
+                           q.backward(value, T(3)) == (one.expected[i].inside ? 3 : 0) &&
+                           (has_code ? std::cmp_equal(code, one.expected[i].code) &&
+                                           same_numbers({q.decode<T>(code)}, {expected[i]})
+                                     : code == -1);
+        wrong += right ? 0 : 1;
+      }
+    });
+    CHECK(wrong == 0);
+  });
+}
+
+TEST_CASE("the straight-through gradient is +0 where the input is clamped, NaN or pruned") {
+  for_random_cases(3000, 120, true, [](random& source, quant_case& one) {
+    tensor gradient = one.filled(source);
+    for (std::int64_t i = 0; i < gradient.size(); i += 7) {
+      gradient.set(i, -std::numeric_limits<double>::infinity());
+    }
+    const std::vector<double> incoming = gradient.values();
+    const tensor blank = one.filled(source);
+    tensor expected = blank;
+    for (std::int64_t i = 0; i < expected.size(); ++i) {
+      expected.set(i, one.kept[i] && one.expected[i].inside ? incoming[i] : 0);
+    }
+    for (auto& [name, ex] : executors()) {
+      INFO(name);
+      tensor out = blank;
+      tensor reused = gradient;
+      one.with_input(one.in, [&, &ex = ex](const auto& input) {
+        sec::fake_quantize_backward(ex, input, gradient.view(), one.params(ex), out.view());
+        sec::fake_quantize_backward(ex, input, reused.view(), one.params(ex), reused.view());
+      });
+      CHECK(same_tensor(out, expected));
+      CHECK(same_bits(reused.values(), expected.values()));
+    }
+  });
+}
+
+TEST_CASE("learned scales and zero points get LSQ's gradients, the same on every executor") {
+  for_random_cases(4000, 120, false, [](random& source, quant_case& one) {
+    tensor gradient = one.filled(source);
+    const std::vector<double> incoming = gradient.values();
+    const std::int64_t units = one.unit.map.count();
+    std::vector<double> sums(2 * units);
+    std::vector<double> magnitudes(2 * units);
+    for (std::int64_t i = 0; i < gradient.size(); ++i) {
+      const reference_element& e = one.expected[i];
+      const double dy = one.kept[i] ? 0.25 * incoming[i] : 0;
+      const double terms[] = {
+          dy * (e.level - (e.inside ? e.scaled : 0)) * one.tensor_scale,
+          e.inside || one.grid.is_symmetric() ? 0 : -dy * one.scale_of(i).scale};
+      for (const int which : {0, 1}) {
+        sums[which * units + one.unit.map.unit_of[i]] += terms[which];
+        magnitudes[which * units + one.unit.map.unit_of[i]] += std::abs(terms[which]) + 1e-37;
+      }
+    }
+    std::vector<double> first;
+    for (auto& [name, ex] : executors()) {
+      INFO(name);
+      std::vector<double> found(2 * units, 7);
+      one.with_input(one.in, [&, &ex = ex](const auto& input) {
+        sec::scale_gradient(ex, input, gradient.view(), one.params(ex),
+                            sec::tensor_view{found.data(), one.unit.map.grid}, 0.25);
+        sec::zero_point_gradient(ex, input, gradient.view(), one.params(ex),
+                                 sec::tensor_view{found.data() + units, one.unit.map.grid}, 0.25);
+      });
+      first = first.empty() ? found : first;
+      CHECK(same_bits(found, first));
+    }
+    std::int64_t wrong = 0;
+    for (std::int64_t i = 0; i < 2 * units; ++i) {
+      wrong += std::abs(first[i] - sums[i]) <= 1e-6 * magnitudes[i] ? 0 : 1;
+    }
+    CHECK(wrong == 0);
+  });
+}
+
+TEST_CASE("conversion packs the oracle's codes, and dequantizes to the fake-quantized bits") {
+  for_random_cases(5000, 200, false, [](random& source, quant_case& one) {
+    const std::vector<std::uint8_t> codes = packed_codes(one);
+    const tensor blank = one.filled(source);
+    const tensor expected = one.quantized_into(blank);
+    for (auto& [name, ex] : executors()) {
+      INFO(name);
+      std::vector<std::uint8_t> own(codes.size(), 0xa5);
+      const sec::tensor_view own_view{own.data(), {own.size()}};
+      tensor out = blank;
+      tensor from_own = blank;
+      one.with_input(one.in, [&, &ex = ex](const auto& input) {
+        sec::convert(ex, input, one.params(ex), own_view);
+        sec::dequantize(ex, sec::convert(ex, input, one.params(ex)), out.view());
+      });
+      sec::dequantize(ex, own_view, one.params(ex), from_own.view());
+      CHECK((own == codes));
+      CHECK((out.storage() == expected.storage()));
+      CHECK((from_own.storage() == expected.storage()));
+    }
+  });
+}
+
+TEST_CASE("conversion names the first NaN, unless the grid has a code for it") {
+  for_random_cases(6000, 60, true, [](random& /*source*/, quant_case& one) {
+    const auto nan = std::find_if(one.expected.begin(), one.expected.end(),
+                                  [](const reference_element& e) { return std::isnan(e.value); });
+    for (auto& [name, ex] : executors()) {
+      INFO(name);
+      one.with_input(one.in, [&, &ex = ex](const auto& input) {
+        if (nan == one.expected.end() || (!one.grid.is_integer() && one.grid.bits() == 8)) {
+          tensor out = one.in;
+          sec::dequantize(ex, sec::convert(ex, input, one.params(ex)), out.view());
+          CHECK(same_tensor(out, one.quantized_into(one.in)));
+        } else {
+          CHECK_ERROR("index " + std::to_string(nan - one.expected.begin()) + " is NaN",
+                      sec::convert(ex, input, one.params(ex)));
+        }
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace test
