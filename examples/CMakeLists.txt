@@ -3,7 +3,7 @@ find_package(nlohmann_json 3.11 REQUIRED)
 
 add_executable(secateur_cli
   cli/allocation.cpp cli/arguments.cpp cli/inspect.cpp cli/main.cpp cli/plot.cpp cli/progress.cpp
-  cli/prune.cpp cli/selection.cpp cli/statistics.cpp cli/text.cpp)
+  cli/prune.cpp cli/quantize.cpp cli/selection.cpp cli/statistics.cpp cli/text.cpp)
 target_link_libraries(secateur_cli PRIVATE
   secateur::secateur CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(secateur_cli PRIVATE SECATEUR_CLI_VERSION="${PROJECT_VERSION}")

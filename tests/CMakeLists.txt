@@ -15,7 +15,8 @@ add_suite(conformance
   conformance/problem.cpp conformance/accumulator.cpp conformance/masks.cpp
   conformance/observers.cpp conformance/oracle.cpp conformance/quant_oracle.cpp
   conformance/quantize.cpp conformance/selection.cpp)
-add_suite(unit unit/executor.cpp unit/numbers.cpp unit/pruning.cpp unit/views.cpp)
+add_suite(unit unit/executor.cpp unit/numbers.cpp unit/pruning.cpp unit/quantization.cpp
+  unit/training.cpp unit/views.cpp)
 
 find_package(nlohmann_json 3.11 REQUIRED)
 add_suite(io io/safetensors.cpp)
@@ -23,11 +24,15 @@ target_link_libraries(io PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(io PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 if(TARGET secateur_cli)
-  add_suite(cli cli/prune.cpp)
+  add_suite(cli cli/prune.cpp cli/quantize.cpp)
   add_dependencies(cli secateur_cli)
   target_link_libraries(cli PRIVATE nlohmann_json::nlohmann_json)
   target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>")
 endif()
+
+# tests/peers loads this from Python.
+add_library(bridge MODULE EXCLUDE_FROM_ALL peers/bridge.cpp)
+target_link_libraries(bridge PRIVATE secateur::secateur)
 
 add_executable(no_exceptions build/no_exceptions.cpp)
 target_link_libraries(no_exceptions PRIVATE secateur::secateur)

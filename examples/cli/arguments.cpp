@@ -151,6 +151,93 @@ CLI::App* add_prune(CLI::App& app, prune_options& options) {
   });
 }
 
+/// The flags of quantize, as typed.
+struct grid_flags {
+  std::string bits;
+  std::optional<sec::float_format> format;
+  std::optional<std::string> per;
+  bool asymmetric = false;
+  sec::dtype scale_dtype = sec::dtype::float32;
+};
+
+sec::any_grid parse_grid(const grid_flags& flags) {
+  if (flags.format) {
+    if (flags.format != sec::float_format::fp8_e4m3 && flags.scale_dtype != sec::dtype::float32) {
+      throw usage_error(to_string(*flags.format) +
+                        " fixes the type of its scales, so it takes no --scale-dtype");
+    }
+    return sec::float_grid{*flags.format, flags.scale_dtype};
+  }
+  int bits = 0;
+  if (!parse_all(flags.bits, bits) || bits < 2 || bits > 16) {
+    throw usage_error("--bits " + flags.bits + ": give a number from 2 to 16");
+  }
+  return sec::int_grid{
+      .bits = bits, .symmetric = !flags.asymmetric, .scale_dtype = flags.scale_dtype};
+}
+
+void parse_unit(const grid_flags& flags, quantize_options& options) {
+  const bool two_levels = flags.format == sec::float_format::nvfp4;
+  const int standard = two_levels ? 16 : flags.format == sec::float_format::mxfp4 ? 32 : 0;
+  const std::string usual = standard > 0 ? "group:" + std::to_string(standard) : "channel";
+  const std::string per = CLI::ignore_case(flags.per.value_or(usual));
+  std::int64_t size = 0;
+  if (per.starts_with("group:") && parse_all(per.substr(6), size) && size > 0) {
+    options.per = sec::groups{size};
+  } else if (per == "tensor" || per == "channel") {
+    options.per = per == "tensor" ? sec::unit(sec::whole_tensor{}) : sec::channels{0};
+  } else {
+    throw usage_error("--per " + per + ": give tensor, channel or group:G, such as group:128");
+  }
+  if (standard > 0 && size != standard) {
+    throw usage_error(to_string(options.grid) + " has one scale for every " +
+                      std::to_string(standard) + " weights, so it cannot be --per " + per);
+  }
+  if (size > 0 && std::holds_alternative<sec::entropy>(options.observer)) {
+    throw usage_error("--observer entropy needs more values than a group has; use mse");
+  }
+  options.spans_rows = two_levels || per == "tensor";
+}
+
+CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& flags) {
+  CLI::App& quantize =
+      *app.add_subcommand("quantize", "Write a model with its weights rounded to a coarse grid");
+  auto* const bits =
+      quantize.add_option("--bits", flags.bits, "Integers of 2 to 16 bits")->type_name("B");
+  auto* const format =
+      add_choice<std::optional<sec::float_format>>(quantize, "--format", flags.format,
+                                                   {{"fp8", sec::float_format::fp8_e4m3},
+                                                    {"mxfp4", sec::float_format::mxfp4},
+                                                    {"nvfp4", sec::float_format::nvfp4}},
+                                                   "A small floating-point type; fp8 is E4M3")
+          ->excludes(bits);
+  quantize
+      .add_option_function<std::string>(
+          "--per", [&](const std::string& text) { flags.per = text; },
+          "What shares a scale. Default: channel, or the format's own group")
+      ->type_name("tensor|channel|group:G");
+  quantize.add_flag("--asymmetric", flags.asymmetric, "Give each scale a zero point")
+      ->excludes(format);
+  add_choice<observer_choice>(quantize, "--observer", options.observer,
+                              {{"minmax", sec::min_max{}},
+                               {"percentile", sec::percentile{}},
+                               {"mse", sec::mse{}},
+                               {"entropy", sec::entropy{}}},
+                              "How ranges are chosen. Default: minmax");
+  add_choice<sec::dtype>(
+      quantize, "--scale-dtype", flags.scale_dtype,
+      {{"f32", sec::dtype::float32}, {"f16", sec::dtype::float16}, {"bf16", sec::dtype::bfloat16}},
+      "The type that scales are rounded to. Default: f32");
+  add_rewrite_options(quantize, options);
+  return quantize.callback([&options, &flags, bits, format] {
+    if (bits->empty() && format->empty()) {
+      throw usage_error("say which grid to use, with --bits 8 or --format fp8");
+    }
+    options.grid = parse_grid(flags);
+    parse_unit(flags, options);
+  });
+}
+
 CLI::App* add_inspect(CLI::App& app, inspect_options& options) {
   CLI::App& inspect =
       *app.add_subcommand("inspect", "List the tensors of a model and how sparse they are");
@@ -168,12 +255,15 @@ CLI::App* add_inspect(CLI::App& app, inspect_options& options) {
 }  // namespace
 
 command parse_arguments(int argc, char** argv) {
-  CLI::App app("Prunes neural networks that are stored as safetensors.", "secateur");
+  CLI::App app("Prunes and quantizes neural networks that are stored as safetensors.", "secateur");
   app.set_version_flag("--version", "secateur " SECATEUR_CLI_VERSION);
   app.require_subcommand(0, 1);
   prune_options prune;
+  quantize_options quantize;
+  grid_flags grid;
   inspect_options inspect;
   const CLI::App* const prune_app = add_prune(app, prune);
+  const CLI::App* const quantize_app = add_quantize(app, quantize, grid);
   const CLI::App* const inspect_app = add_inspect(app, inspect);
   try {
     app.parse(argc, argv);
@@ -186,10 +276,13 @@ command parse_arguments(int argc, char** argv) {
   if (prune_app->parsed()) {
     return prune;
   }
+  if (quantize_app->parsed()) {
+    return quantize;
+  }
   if (inspect_app->parsed()) {
     return inspect;
   }
-  throw usage_error("give a command, prune or inspect; --help says more");
+  throw usage_error("give a command: prune, quantize or inspect; --help says more");
 }
 
 }  // namespace cli

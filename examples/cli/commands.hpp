@@ -7,7 +7,8 @@
 #include <variant>
 #include <vector>
 
-#include <secateur/core/error.hpp>
+#include <secateur/quant/entropy.hpp>
+#include <secateur/quant/policies.hpp>
 
 namespace cli {
 
@@ -48,6 +49,15 @@ struct prune_options : rewrite_options {
   }
 };
 
+using observer_choice = std::variant<sec::min_max, sec::percentile, sec::mse, sec::entropy>;
+
+struct quantize_options : rewrite_options {
+  sec::any_grid grid;
+  sec::unit per;
+  bool spans_rows = false;  ///< Whether some scale depends on more than one row.
+  observer_choice observer;
+};
+
 struct inspect_options {
   std::string input;
   std::string plot;
@@ -55,11 +65,12 @@ struct inspect_options {
 };
 
 /// Nothing, if the command line asked only for help or the version.
-using command = std::variant<std::monostate, prune_options, inspect_options>;
+using command = std::variant<std::monostate, prune_options, quantize_options, inspect_options>;
 
 command parse_arguments(int argc, char** argv);
 
 void run(const prune_options& options);
+void run(const quantize_options& options);
 void run(const inspect_options& options);
 
 }  // namespace cli

@@ -138,19 +138,12 @@ class prune_run {
       total.add(result);
       rows.push_back({tensor->name, tensor->shape_text(), percent(result.sparsity()),
                       percent(result.norm_kept())});
-      tensors.push_back(
-          {{"name", tensor->name}, {"dtype", tensor->dtype}, {"shape", tensor->shape}});
-      tensors.back().update(result.json());
+      tensors.push_back(describe(*tensor, result.json()));
     }
     rows.push_back(
         {"total", grouped(total.weights), percent(total.sparsity()), percent(total.norm_kept())});
-    const std::int64_t unchanged = std::ssize(model_.tensors()) - std::ssize(outcomes_);
-    out_.report(options_,
-                {{"tensors", tensors}, {"total", total.json()}, {"unchanged_tensors", unchanged}},
-                rows,
-                "Pruned " + grouped(total.pruned) + " of " + counted(total.weights, "weight") +
-                    " in " + counted(std::ssize(outcomes_), "tensor") + "; left " +
-                    counted(unchanged, "tensor") + " unchanged.");
+    out_.report(options_, tensors, total.json(), rows,
+                "Pruned " + grouped(total.pruned) + " of " + counted(total.weights, "weight"));
   }
 
   const prune_options& options_;

@@ -18,6 +18,15 @@
 
 namespace cli {
 
+/// A tensor's entry in a JSON report.
+inline nlohmann::ordered_json describe(const stored_tensor& tensor,
+                                       const nlohmann::ordered_json& figures) {
+  nlohmann::ordered_json entry{
+      {"name", tensor.name}, {"dtype", tensor.dtype}, {"shape", tensor.shape}};
+  entry.update(figures);
+  return entry;
+}
+
 /// The output of a command that writes a model again. Nothing shows at OUT until `commit`.
 class rewrite {
  public:
@@ -49,19 +58,26 @@ class rewrite {
   }
 
   /// Prints the table and summary, or with --json the report, and the notes.
-  void report(const rewrite_options& options, nlohmann::ordered_json json, const table& rows,
+  void report(const rewrite_options& options, const nlohmann::ordered_json& tensors,
+              const nlohmann::ordered_json& total, const table& rows,
               const std::string& summary) const {
+    const auto changed = static_cast<std::int64_t>(tensors.size());
+    const std::int64_t unchanged = std::ssize(model_.tensors()) - changed;
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start_;
     if (options.json) {
-      json["notes"] = notes_;
-      json["seconds"] = taken.count();
+      const nlohmann::ordered_json json{{"tensors", tensors},
+                                        {"total", total},
+                                        {"unchanged_tensors", unchanged},
+                                        {"notes", notes_},
+                                        {"seconds", taken.count()}};
       std::cout << json.dump(2, ' ', true, nlohmann::json::error_handler_t::replace) << '\n';
       return;
     }
     print(std::cout, rows, 2);
     std::cout << '\n'
-              << summary << "\nWrote " << printable(options.output) << " in "
-              << grouped(std::llround(taken.count() * 1e3)) << " ms.\n";
+              << summary << " in " << counted(changed, "tensor") << "; left "
+              << counted(unchanged, "tensor") << " unchanged.\nWrote " << printable(options.output)
+              << " in " << grouped(std::llround(taken.count() * 1e3)) << " ms.\n";
     for (const std::string& text : notes_) {
       std::cout << "Note: " << printable(text) << ".\n";
     }

@@ -5,11 +5,11 @@
 namespace cli {
 namespace {
 
-template <class Term>
-double sum(sec::cpu& ex, const Term& term, const sec::any_view<>& values) {
+template <class Term, class... Others>
+double sum(sec::cpu& ex, const Term& term, const sec::any_view<>& values, const Others&... others) {
   return values.size() == 0
              ? 0
-             : sec::scores(ex, sec::summed_score{term, sec::whole_tensor{}, values})[0];
+             : sec::scores(ex, sec::summed_score{term, sec::whole_tensor{}, values, others...})[0];
 }
 
 }  // namespace
@@ -25,6 +25,10 @@ std::int64_t count_zeros(sec::cpu& ex, const sec::any_view<>& values) {
 
 double squared_norm(sec::cpu& ex, const sec::any_view<>& values) {
   return sum(ex, [](double value) { return value * value; }, values);
+}
+
+double squared_distance(sec::cpu& ex, const sec::any_view<>& a, const sec::any_view<>& b) {
+  return sum(ex, [](double x, double y) { return (x - y) * (x - y); }, a, b);
 }
 
 }  // namespace cli

@@ -17,6 +17,7 @@ sec::any_view<> flat_view(std::span<const std::byte> bytes, sec::dtype type);
 std::int64_t count_zeros(sec::cpu& ex, const sec::any_view<>& values);
 
 double squared_norm(sec::cpu& ex, const sec::any_view<>& values);
+double squared_distance(sec::cpu& ex, const sec::any_view<>& a, const sec::any_view<>& b);
 
 /// NaN when there is nothing to take a share of.
 template <class Number>

@@ -100,7 +100,13 @@ TEST_CASE("warm calls into the caller's outputs allocate nothing") {
   {
     sec::cpu ex{{.threads = 2, .memory = &memory}};
     std::vector masks(2, sec::mask{ex, w.shape()});
+    sec::qat_state by_rows{ex, sec::mse{64}, sec::int_grid{}, sec::channels{0}, w.shape()};
+    sec::qat_state by_groups{ex, sec::percentile{}, sec::int_grid{}, sec::groups{512}, w.shape()};
+    std::vector<std::byte> codes(values.size());
     const auto everything = [&] {
+      by_rows.forward(ex, sec::masked{w, masks[0]}, w);
+      by_groups.forward(ex, w, w);
+      sec::convert(ex, w, by_rows.params(), sec::tensor_view{codes.data(), {codes.size()}});
       sec::allocate(ex, criteria, sec::global{0.3}, masks);
       sec::tighten(ex, sec::level{w}, sec::sparsity{0.4}, masks[0]);
       sec::tighten(ex, sec::level{w}, sec::per_row{0.45}, masks[0]);
@@ -168,6 +174,30 @@ TEST_CASE("a mask being tightened survives the failure of any one allocation") {
     CHECK(bits == sec::allocate(plain, by, sec::sparsity{0.6}));
   }
   CHECK(failures > 3);
+}
+
+TEST_CASE("a QAT state survives the failure of any one allocation") {
+  std::vector<float> values = gaussian(1 << 12);
+  const sec::tensor_view w{values.data(), {4, 1024}};
+  for (const sec::unit by : {sec::unit(sec::channels{0}), sec::unit(sec::groups{64})}) {
+    int failures = 0;
+    for (;; ++failures) {
+      counting_memory memory;
+      memory.fail_at = failures;
+      sec::cpu ex{{.memory = &memory}};
+      sec::qat_state state{ex, sec::mse{64}, sec::float_grid{sec::float_format::nvfp4}, by,
+                           w.shape()};
+      try {
+        state.forward(ex, w, w);
+        break;
+      } catch (const std::bad_alloc&) {
+        CHECK(state.observer().batches() == 0);
+        CHECK(state.observer().range(ex).empty());
+        CHECK(!state.has_params());
+      }
+    }
+    CHECK(failures > 2);
+  }
 }
 
 }  // namespace

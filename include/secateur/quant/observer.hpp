@@ -8,6 +8,23 @@
 #include "secateur/quant/observer_state.hpp"
 
 namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+/// Fails unless another observer, or parameters, have the observer's grid and units.
+template <class Observer, class Other>
+void require_compatible(const char* what, const Observer& own, const Other& other) {
+  if (other.grid() != own.grid()) {
+    fail("the observer's ", own.grid(), " grid is not the ", other.grid(), " grid of the other ",
+         what, "; every field must agree");
+  }
+  if (!unit_layout(own.unit(), own.units().shape())
+           .matches({other.unit(), other.units().shape()})) {
+    fail("the observer has units of shape ", own.units().block(), " in a grid ", own.units().grid(),
+         " but the other ", what, " has ", other.units().block(), " in ", other.units().grid());
+  }
+}
+
+}  // namespace detail
 
 /// Watches batches and chooses quantization parameters for them. Its memory is fixed when it is
 /// made, and it keeps no pointer to a batch. A value: copies are deep.
@@ -69,7 +86,7 @@ class observer {
       using ops = detail::backend<Executor>;
       const detail::statistics own = held(bytes_);
       const detail::statistics more = other.held(other.bytes_);
-      require_compatible("observer", other.grid_, other.layout_);
+      detail::require_compatible("observer", *this, other);
       if (own.bins != more.bins) {
         detail::fail("cannot merge a histogram of ", more.bins, " bins into one of ", own.bins);
       }
@@ -108,7 +125,7 @@ class observer {
       if (batches_ == 0) {
         detail::fail("the observer has seen nothing, so it has no parameters; call update first");
       }
-      require_compatible("set of parameters", out.grid(), detail::params_access::layout(out));
+      detail::require_compatible("set of parameters", *this, out);
       detail::fit_table(ex, policy_, held(bytes_), detail::params_access::table(out));
     }
   }
@@ -185,19 +202,6 @@ class observer {
       detail::fail("an observer has at most 2^44 units, not ", layout_.count());
     }
     return held({}).bytes();
-  }
-
-  void require_compatible(const char* what, const any_grid& grid,
-                          const detail::unit_layout& layout) const {
-    if (grid != grid_) {
-      detail::fail("the observer's ", grid_, " grid is not the ", grid, " grid of the other ",
-                   what);
-    }
-    if (!layout_.matches(layout)) {
-      detail::fail("the observer has units of shape ", layout_.units.block(), " in a grid ",
-                   layout_.units.grid(), " but the other ", what, " has ", layout.units.block(),
-                   " in ", layout.units.grid());
-    }
   }
 
   Policy policy_;

@@ -105,6 +105,13 @@ class qat_state {
     has_params_ = true;
   }
 
+  /// Takes parameters of the same grid and units, such as saved ones. The switches stay.
+  void set_params(quant_params<Space> params) {
+    detail::require_compatible("set of parameters", observer_, params);
+    params_ = std::move(params);
+    has_params_ = true;
+  }
+
   [[nodiscard]] bool has_params() const { return has_params_; }
   /// An error unless `has_params()`.
   [[nodiscard]] const quant_params<Space>& params() const {
