@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(secateur VERSION 0.0.1 LANGUAGES CXX
-        DESCRIPTION "Pruning of neural networks at the speed of memory")
+        DESCRIPTION "Pruning and fake quantization of neural networks at the speed of memory")
 
 option(SECATEUR_BUILD_TESTS "Build the tests (needs doctest and nlohmann/json)" OFF)
 option(SECATEUR_BUILD_BENCH "Build the benchmarks (needs Google Benchmark)" OFF)

@@ -21,6 +21,19 @@ TARGETS: dict[str, tuple[float | None, float | None]] = {
     **dict.fromkeys(["l1_channels", "l2_channels", "taylor_channels"], (1.3, 1.7)),
     "fpgm_512x4608": (1.5, None),
     "apply_in_place": (1.2, 1.2),
+    **{
+        f"fake_{grid}{mask}": (1.4, None)
+        for grid in ("int8_tensor", "int8_channels", "int4_groups_128")
+        for mask in ("", "_masked")
+    },
+    **dict.fromkeys(["fake_fp8_e4m3", "fake_mxfp4", "fake_nvfp4"], (2.5, None)),
+    **dict.fromkeys(["min_max_tensor", "min_max_channels", "min_max_channels_axis_1"], (1.2, None)),
+    **dict.fromkeys(["histogram", "histogram_mostly_zero"], (4, None)),
+    **{
+        f"convert_{grid}{output}": (1.7, None)
+        for grid in ("int8_channels", "int4_groups_128")
+        for output in ("", "_new_object")
+    },
 }
 
 
@@ -118,7 +131,7 @@ def draw(rows: list[Row], path: Path) -> None:
         for name, ms in times.items():
             if ms:
                 series.setdefault(name, []).append((ms, place))
-    for (name, points), marker in zip(series.items(), "|osD^vP*Xp", strict=False):
+    for (name, points), marker in zip(series.items(), "|osD^vP*Xph", strict=False):
         colour = {"limit": "black", "secateur": "#3a7d44"}.get(name)
         across, down = zip(*points, strict=True)
         axes.plot(

@@ -178,8 +178,8 @@ TEST_CASE("a mask being tightened survives the failure of any one allocation") {
 
 TEST_CASE("a QAT state survives the failure of any one allocation") {
   std::vector<float> values = gaussian(1 << 12);
-  const sec::tensor_view w{values.data(), {4, 1024}};
-  for (const sec::unit by : {sec::unit(sec::channels{0}), sec::unit(sec::groups{64})}) {
+  const sec::tensor_view w{values.data(), {64, 64}};
+  for (const sec::unit& by : {sec::unit(sec::channels{0}), sec::unit(sec::groups{16})}) {
     int failures = 0;
     for (;; ++failures) {
       counting_memory memory;

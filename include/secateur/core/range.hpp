@@ -38,15 +38,14 @@ SECATEUR_HD constexpr int bin_exponent(value_range seen, int bins) {
   return at_least(exponent_of(seen.magnitude()) + 1 - exponent_of(static_cast<float>(bins)), -126);
 }
 
-/// The bin of `value`, or 2 * bins if it is not finite. `per_width` is 1 / width.
+/// The bin of a finite value, in [-bins, bins). `per_width` is 1 / width.
 SECATEUR_INLINE SECATEUR_HD constexpr std::int32_t bin_of(float value, float per_width,
                                                           std::int32_t bins) {
   const auto bits = bit_cast<std::int32_t>(value);
-  const std::int32_t finite = is_finite(value) ? -1 : 0;
-  const auto steps =
-      static_cast<std::int32_t>(bit_cast<float>(bits & finite & 0x7fffffff) * per_width);
-  const std::int32_t below = value < 0 ? -1 : 0;
-  return bins + ((at_most(steps, bins - 1) ^ below) & finite) + (bins & ~finite);
+  const std::int32_t size = bits & 0x7fffffff;
+  const std::int32_t below_zero = (bits & -size) >> 31;
+  return at_most(static_cast<std::int32_t>(bit_cast<float>(size) * per_width), bins - 1) ^
+         below_zero;
 }
 
 /// What the elements of one unit share when they are quantized.

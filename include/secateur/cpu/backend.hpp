@@ -3,11 +3,14 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <mutex>
+#include <numeric>
 #include <optional>
 #include <vector>
 
 #include "secateur/core/buffer.hpp"
 #include "secateur/cpu/histograms.hpp"
+#include "secateur/cpu/huge_pages.hpp"
 #include "secateur/cpu/lowering.hpp"
 #include "secateur/cpu/mask_kernels.hpp"
 #include "secateur/cpu/packing.hpp"
@@ -25,7 +28,11 @@ template <>
 struct backend<cpu> {
   using scratch = scratch_scope;
 
-  static buffer<host> make_buffer(cpu& /*ex*/, std::size_t bytes) { return buffer<host>(bytes); }
+  static buffer<host> make_buffer(cpu& /*ex*/, std::size_t bytes) {
+    buffer<host> result(bytes);
+    prefer_huge_pages(result.data(), bytes);
+    return result;
+  }
 
   static void clear_buffer(cpu& /*ex*/, buffer<host>& bytes) {
     if (bytes.size() > 0) {
@@ -214,6 +221,19 @@ struct backend<cpu> {
   static void decode(cpu& ex, const Rule& rule, const scaled_units& scales, const std::byte* codes,
                      const any_view<host>& out) {
     unpack_by_rule(ex, rule, scales, codes, out);
+  }
+
+  /// Writes the smallest range that holds all of these. Takes no scratch.
+  template <class Range>
+  static void join_ranges(cpu& ex, const Range* ranges, std::int64_t count, Range* whole) {
+    *whole = {};
+    std::mutex guard;
+    parallel_for(ex, {ex, count, 2}, [&](int, std::int64_t first, std::int64_t last) {
+      const Range own = std::accumulate(ranges + first, ranges + last, Range{},
+                                        [](Range a, Range b) { return a.joined(b); });
+      const std::lock_guard lock(guard);
+      *whole = whole->joined(own);
+    });
   }
 
   // These three take a tensor that is not empty, and see its finite, unpruned elements as floats.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <mutex>
+#include <utility>
 
 #include "secateur/cpu/evaluate.hpp"
 #include "secateur/cpu/ranges.hpp"
@@ -13,11 +14,17 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// For each of 64 lanes, 1 / width and where its counts start.
+/// For each of 64 lanes, 1 / width, the place of its bin 0, and how far on its spare counters are.
 struct lane_bins {
   alignas(64) float per_width[64];
-  alignas(64) std::int32_t start[64];
+  alignas(64) std::int32_t middle[64];
+  alignas(64) std::int32_t spare[64];
 };
+
+/// Zeros and skipped elements often come in crowds, which would all wait on one counter. So a table
+/// ends with this many counters, shared out among lanes: odd ones for zeros, even ones for the
+/// rest.
+inline constexpr std::int32_t spare_counters = 32;
 
 template <class Isa>
 SECATEUR_INLINE void count_blocks(block_source source, std::int64_t count, const lane_bins& lanes,
@@ -32,8 +39,12 @@ SECATEUR_INLINE void count_blocks(block_source source, std::int64_t count, const
       std::int32_t* const next = places[i / 64 % 2];
       SECATEUR_INDEPENDENT
       for (std::int64_t lane = 0; lane < 64; ++lane) {
-        next[lane] =
-            lanes.start[lane] + bin_of(load<float>(values + lane * 4), lanes.per_width[lane], bins);
+        const auto bits = load<std::int32_t>(values + lane * 4);
+        const std::int32_t zero = ((bits & 0x7fffffff) - 1) >> 31;
+        const std::int32_t spare = zero | (0x7f7fffff - (bits & 0x7fffffff)) >> 31;
+        // A spare value is counted as +0 would be, and then moved.
+        next[lane] = lanes.middle[lane] + (spare & (lanes.spare[lane] - zero)) +
+                     bin_of(bit_cast<float>(bits & ~spare), lanes.per_width[lane], bins);
       }
     }
     if (i > 0) {
@@ -53,9 +64,9 @@ void count_unit_bins(cpu& ex, const masked_input<host>& in, const tiling& units,
                      const value_range* ranges, int bins, std::int64_t* totals) {
   const std::int64_t run = strip_layout(units).run();
   // A worker counts in 32 bits, in a table for each unit of its strip. A lone unit has two, so that
-  // a run of equal values does not wait on one counter. Past the bins come the skipped elements.
+  // a run of equal values does not wait on one counter.
   const strip_plan plan(units, std::max<std::int64_t>(64 / run, 1));
-  const std::int32_t table = 2 * bins + 16;
+  const std::int32_t table = 2 * bins + spare_counters;
   const std::int64_t copies = plan.batch == 1 ? 2 : 1;
   const work_split work = plan.work(ex);
   scratch_scope scratch(ex);
@@ -75,6 +86,9 @@ void count_unit_bins(cpu& ex, const masked_input<host>& in, const tiling& units,
         for (std::int64_t i = 0; i < held.units * copies; ++i) {
           std::int64_t* const total = totals + (held.first_unit + i / copies) * 2 * bins;
           std::uint32_t* const own = counts + i * table;
+          for (std::int64_t spare = table - spare_counters + 1; spare < table; spare += 2) {
+            total[bins] += std::exchange(own[spare], 0);
+          }
           for (std::int64_t bin = 0; bin < 2 * std::int64_t{bins}; bin += 32) {
             SECATEUR_INDEPENDENT
             for (std::int64_t lane = 0; lane < 32; ++lane) {
@@ -95,7 +109,9 @@ void count_unit_bins(cpu& ex, const masked_input<host>& in, const tiling& units,
           unit += lane == (unit + 1) * run && unit + 1 < some.units ? 1 : 0;
           lanes.per_width[lane] =
               1 / power_of_two(bin_exponent(ranges[some.first_unit + unit], bins));
-          lanes.start[lane] = static_cast<std::int32_t>((unit + (lane & (copies - 1))) * table);
+          lanes.middle[lane] =
+              static_cast<std::int32_t>((unit + (lane & (copies - 1))) * table + bins);
+          lanes.spare[lane] = static_cast<std::int32_t>(bins + 2 * lane % spare_counters);
         }
       }
       for_each_piece(in, plan.layout, some,

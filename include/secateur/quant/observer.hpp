@@ -78,6 +78,12 @@ class observer {
     }
   }
 
+  /// `update` and then `params(ex, out)`. If either fails, neither has happened.
+  template <executor Executor, maybe_masked Batch>
+  SECATEUR_INLINE void update(Executor& ex, const Batch& batch, quant_params<Space>& out) {
+    fit(ex, out, [&] { update(ex, batch); });
+  }
+
   /// Adds what another observer of the same grid and units has seen, even if this one is frozen.
   /// Histograms add exactly; ranges, those of a moving average included, are joined.
   template <executor Executor>
@@ -121,13 +127,7 @@ class observer {
   /// As above, into parameters of the same grid and units, which keep their address.
   template <executor Executor>
   SECATEUR_INLINE void params(Executor& ex, quant_params<Space>& out) const {
-    if constexpr (detail::require_same_space<Executor, observer>()) {
-      if (batches_ == 0) {
-        detail::fail("the observer has seen nothing, so it has no parameters; call update first");
-      }
-      detail::require_compatible("set of parameters", *this, out);
-      detail::fit_table(ex, policy_, held(bytes_), detail::params_access::table(out));
-    }
+    fit(ex, out, [] {});
   }
 
   /// The range of one unit's values, or under a `range_policy` the range that it holds.
@@ -174,6 +174,19 @@ class observer {
   [[nodiscard]] Space space() const { return bytes_.space(); }
 
  private:
+  template <class Executor, class Prepare>
+  SECATEUR_INLINE void fit(Executor& ex, quant_params<Space>& out, const Prepare& prepare) const {
+    if constexpr (detail::require_same_space<Executor, observer>()) {
+      detail::require_compatible("set of parameters", *this, out);
+      detail::fit_table(ex, policy_, held(bytes_), detail::params_access::table(out), [&] {
+        prepare();
+        if (batches_ == 0) {
+          detail::fail("the observer has seen nothing, so it has no parameters; call update first");
+        }
+      });
+    }
+  }
+
   [[nodiscard]] detail::statistics held(const detail::buffer<Space>& bytes) const {
     detail::statistics result{const_cast<void*>(bytes.data()), layout_.count(), 0, false};
     if constexpr (!range_policy<Policy>) {

@@ -55,8 +55,7 @@ class qat_state {
     if constexpr (detail::require_same_space<Executor, qat_state, In, Out>()) {
       if (is_observing()) {
         detail::output_for(detail::as_input(in).values, out);
-        observer_.update(ex, in);
-        observer_.params(ex, params_);
+        observer_.update(ex, in, params_);
         has_params_ = true;
       }
       evaluate(ex, in, out);

@@ -79,7 +79,7 @@ class histogram_view {
 
  private:
   [[nodiscard]] SECATEUR_HD int bin_of(float value) const {
-    return range_.empty() ? (value > 0 ? 0 : -1) : detail::bin_of(value, 1 / width_, bins_) - bins_;
+    return range_.empty() ? (value > 0 ? 0 : -1) : detail::bin_of(value, 1 / width_, bins_);
   }
 
   /// The squared error of an integer grid, integrated from zero: each whole step adds 1/12.

@@ -170,19 +170,10 @@ struct store_fitted_scale {
 inline namespace SECATEUR_BASELINE {
 
 /// The range over all units, if the grid has a use for it.
-template <class Executor, class Scratch>
-const value_range* range_of_all(Executor& ex, Scratch& scratch, const any_grid& grid,
-                                const value_range* ranges, std::int64_t units) {
-  using ops = backend<Executor>;
-  auto* const whole = scratch.template take<value_range>(1);
-  ops::write_value(ex, value_range{}, whole);
-  if (has_tensor_scale(grid) && units > 0) {
-    // The ends of an empty range are not finite, and so are passed over.
-    const any_view ends{ex.space(), ranges, dtype::float32, {2 * units}};
-    ops::find_ranges(ex, {ends}, tiling(ends.shape(), whole_tensor{}), whole,
-                     scratch.template take<std::int64_t>(1));
-  }
-  return whole;
+template <class Executor>
+void find_range_of_all(Executor& ex, const any_grid& grid, const value_range* ranges,
+                       std::int64_t units, value_range* whole) {
+  backend<Executor>::join_ranges(ex, ranges, has_tensor_scale(grid) ? units : 0, whole);
 }
 
 /// Adds a batch that is not empty. Whatever can fail comes before the first change.
@@ -203,7 +194,8 @@ void observe(Executor& ex, const Policy& policy, const any_grid& grid, const sta
                     held.counts(0));
   } else if constexpr (searches_values<Policy>) {
     auto* const chosen = scratch.template take<value_range>(held.units);
-    const value_range* const whole = range_of_all(ex, scratch, grid, batch, held.units);
+    auto* const whole = scratch.template take<value_range>(1);
+    find_range_of_all(ex, grid, batch, held.units, whole);
     ops::for_each_sample(ex, input, units,
                          choose_from_values<Policy>{policy, grid, batch, whole, chosen});
     ops::for_each(ex, held.units, 4, cover_batch{held, batch, chosen});
@@ -211,20 +203,21 @@ void observe(Executor& ex, const Policy& policy, const any_grid& grid, const sta
   ops::for_each(ex, 1, 1, add_count{held.non_finite(), non_finite});
 }
 
-/// Whatever can fail comes before the first change to the table.
-template <class Executor, class Policy>
-void fit_table(Executor& ex, const Policy& policy, const statistics& held,
-               const scale_table& table) {
+/// Takes all its scratch before it calls `prepare`, so that nothing is allocated after that.
+template <class Executor, class Policy, class Prepare>
+void fit_table(Executor& ex, const Policy& policy, const statistics& held, const scale_table& table,
+               const Prepare& prepare) {
   using ops = backend<Executor>;
   typename ops::scratch scratch(ex);
-  const value_range* const whole = range_of_all(ex, scratch, table.grid, held.ranges(), held.units);
+  auto* const whole = scratch.template take<value_range>(1 + (held.bins > 0 ? held.units : 0));
+  prepare();
+  find_range_of_all(ex, table.grid, held.ranges(), held.units, whole);
   const value_range* chosen = held.chooses ? held.chosen() : held.ranges();
   if constexpr (!range_policy<Policy>) {
     if (!held.chooses) {
-      auto* const found = scratch.template take<value_range>(held.units);
       ops::for_each(ex, held.units, 64 * held.bins,
-                    choose_from_histogram<Policy>{policy, held, table.grid, whole, found});
-      chosen = found;
+                    choose_from_histogram<Policy>{policy, held, table.grid, whole, whole + 1});
+      chosen = whole + 1;
     }
   }
   ops::for_each(ex, 1, 1, store_tensor_scale{table, whole});
