@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from timing import COLUMNS, ROWS, median_ms, result
@@ -52,7 +53,7 @@ def quantization_times(dtype: torch.dtype) -> list[dict[str, object]]:
     largest = w.abs().max().float()
     by_row = w.abs().amax(1, keepdim=True).float() / 127.5
     by_group = groups.abs().amax(1, keepdim=True).float() / 7.5
-    formulas: dict[str, partial[object]] = {
+    formulas: dict[str, partial[Any]] = {
         "fake_int8_tensor": partial(fake, w, largest / 127.5, 127),
         "fake_int8_channels": partial(fake, w, by_row, 127),
         "fake_int4_groups_128": partial(fake, groups, by_group, 7),

@@ -111,8 +111,70 @@ SECATEUR_INLINE void join_columns(range_columns& columns, std::int64_t count, st
     for (const std::int64_t end = std::min(count, column + run); column < end; ++column) {
       range = range.joined({columns.lows[column], columns.highs[column]});
     }
-    *out++ = {range.low + 0.0F, range.high + 0.0F};
+    *out = out->joined({range.low + 0.0F, range.high + 0.0F});
+    ++out;
   }
+}
+
+/// The range of 64 or more stored numbers, from their bits, which order as magnitudes do on each
+/// side of zero. If any of them is not finite, neither is one of its ends.
+template <class T>
+SECATEUR_INLINE value_range range_from_bits(const std::byte* data, std::int64_t count) {
+  using signed_bits = bits_of<T>;
+  using unsigned_bits = std::make_unsigned_t<signed_bits>;
+  auto signed_max = load<signed_bits>(data);
+  auto unsigned_max = load<unsigned_bits>(data);
+  auto unsigned_min = unsigned_max;
+  const auto take = [&](const std::byte* from, std::uint32_t blocks) {
+    for (std::size_t i = 0; i < std::size_t{blocks} * 64; ++i) {
+      const auto bits = load<unsigned_bits>(from + i * sizeof(T));
+      signed_max = at_least(signed_max, static_cast<signed_bits>(bits));
+      unsigned_max = at_least(unsigned_max, bits);
+      unsigned_min = at_most(unsigned_min, bits);
+    }
+  };
+  take(data, static_cast<std::uint32_t>(count / 64));
+  if (count % 64 != 0) {
+    take(data + (count - 64) * width<T>, 1);
+  }
+  return {
+      bit_cast<T>(static_cast<signed_bits>(unsigned_max) < 0 ? unsigned_max : unsigned_min) + 0.0F,
+      (signed_max < 0 ? bit_cast<T>(unsigned_min) : bit_cast<T>(signed_max)) + 0.0F};
+}
+
+/// Joins an unmasked piece into `ranges`, one for every `run` elements. Returns false, perhaps part
+/// of the way through, if it needs the care of `range_blocks`.
+template <class T>
+SECATEUR_INLINE bool join_runs(block_source source, std::int64_t count, std::int64_t run,
+                               value_range* ranges) {
+  constexpr std::int64_t step = 1024 / width<T>;
+  for (std::int64_t start = 0; start < count; start += run, ++ranges) {
+    const std::int64_t end = std::min(count, start + run);
+    if (end - start < 64) {
+      return false;
+    }
+    for (std::int64_t next = start; next < end; next += step) {
+      const std::int64_t first = std::min(next, end - 64);
+      const std::int64_t length = std::min(step, end - first);
+      for (std::int64_t i = 0; i < length; i += 64) {
+        prefetch<64 * sizeof(T)>(source.data + (first + i) * width<T>, source.ahead);
+      }
+      const value_range own = range_from_bits<T>(source.data + first * width<T>, length);
+      if (!is_finite(own.low) || !is_finite(own.high)) {
+        return false;
+      }
+      *ranges = ranges->joined(own);
+    }
+  }
+  return true;
+}
+
+template <class Isa>
+SECATEUR_INLINE bool join_runs_of_any_type(block_source source, std::int64_t count,
+                                           std::int64_t run, value_range* ranges) {
+  return source.type == dtype::float32    ? join_runs<float>(source, count, run, ranges)
+         : source.type == dtype::bfloat16 ? join_runs<bfloat16>(source, count, run, ranges)
+                                          : join_runs<half>(source, count, run, ranges);
 }
 
 /// Returns how many unpruned elements are not finite.
@@ -120,6 +182,7 @@ template <class Input>
 std::int64_t find_unit_ranges(cpu& ex, const Input& in, const tiling& units, value_range* out) {
   const std::int64_t run = strip_layout(units).run();
   const bool fold = run > 512 || (run >= 64 && run % 16 != 0);
+  const bool by_bits = run >= 64 && in.kept == nullptr && in.values.dtype() != dtype::float64;
   const strip_plan plan(units, fold ? 1 : tile_size / run);
   scratch_scope scratch(ex);
   auto* const later_parts = scratch.take<value_range>((plan.parts - 1) * plan.units);
@@ -129,16 +192,21 @@ std::int64_t find_unit_ranges(cpu& ex, const Input& in, const tiling& units, val
     plan.for_each_strip(first, last, [&](std::int64_t part, const strip& some) {
       value_range* const ranges =
           (part == 0 ? out : later_parts + (part - 1) * plan.units) + some.first_unit;
+      std::fill_n(ranges, some.units, value_range{});
       range_columns columns;
       bool fresh = true;
-      for_each_piece(in, plan.layout, some,
-                     [&](const block_source& source, std::int64_t, std::int64_t count) {
-                       found += dispatch(ex.instructions(), [&](auto isa) {
-                         return range_blocks<decltype(isa)>(source, count, fold, fresh, columns);
-                       });
-                       fresh = false;
-                     });
-      std::fill_n(ranges, some.units, value_range{});
+      for_each_piece(
+          in, plan.layout, some, [&](const block_source& source, std::int64_t, std::int64_t count) {
+            if (by_bits && dispatch(ex.instructions(), [&](auto isa) {
+                  return join_runs_of_any_type<decltype(isa)>(source, count, run, ranges);
+                })) {
+              return;
+            }
+            found += dispatch(ex.instructions(), [&](auto isa) {
+              return range_blocks<decltype(isa)>(source, count, fold, fresh, columns);
+            });
+            fresh = false;
+          });
       if (!fresh) {
         dispatch(ex.instructions(), [&](auto isa) {
           join_columns<decltype(isa)>(columns, fold ? 64 : some.width, fold ? 64 : run, ranges);
