@@ -2,10 +2,11 @@
 
 #include <cstddef>
 #include <cstring>
+#include <memory>
 #include <new>
 #include <utility>
 
-#include "secateur/core/space.hpp"
+#include "secateur/core/executor.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -46,5 +47,83 @@ class buffer<host> {
   std::size_t size_ = 0;
 };
 
+/// The memory of one GPU. Only an executor implements it, so any compiler can hold device state.
+class device_memory {
+ public:
+  virtual ~device_memory() = default;
+
+  [[nodiscard]] virtual device space() const = 0;
+  virtual void* allocate(std::size_t bytes) = 0;
+  // These three first wait for all work on the GPU.
+  virtual void release(void* data) noexcept = 0;
+  /// Between any two spaces.
+  virtual void copy(const void* from, std::size_t bytes, void* to) = 0;
+  /// Raises the fault that the executor has met and not yet reported, if there is one.
+  virtual void require_no_fault() = 0;
+};
+
+template <>
+class buffer<device> {
+ public:
+  buffer() = default;
+  buffer(std::shared_ptr<device_memory> memory, std::size_t size)
+      : memory_(std::move(memory)),
+        data_(size == 0 ? nullptr : memory_->allocate(size)),
+        size_(size) {}
+  buffer(const buffer& other) : buffer(other.memory_, other.size_) {
+    if (size_ > 0) {
+      memory_->copy(other.data_, size_, data_);
+    }
+  }
+  buffer(buffer&& other) noexcept { swap(other); }
+  buffer& operator=(buffer other) noexcept {
+    swap(other);
+    return *this;
+  }
+  ~buffer() {
+    if (data_ != nullptr) {
+      memory_->release(data_);
+    }
+  }
+
+  [[nodiscard]] void* data() { return data_; }
+  [[nodiscard]] const void* data() const { return data_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+  [[nodiscard]] device space() const { return memory_ ? memory_->space() : device{}; }
+  [[nodiscard]] device_memory& memory() const { return *memory_; }
+
+ private:
+  void swap(buffer& other) noexcept {
+    std::swap(memory_, other.memory_);
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+  }
+
+  std::shared_ptr<device_memory> memory_;
+  void* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+inline namespace SECATEUR_BASELINE {
+
+/// A copy in the executor's space, complete on return.
+template <class Executor, class Space>
+buffer<typename Executor::space_type> copy_to(Executor& ex, const buffer<Space>& from) {
+  auto to = backend<Executor>::make_buffer(ex, from.size());
+  if (from.size() == 0) {
+    return to;
+  }
+  if constexpr (std::same_as<Space, device>) {
+    from.memory().require_no_fault();
+    from.memory().copy(from.data(), from.size(), to.data());
+  } else if constexpr (std::same_as<typename Executor::space_type, device>) {
+    to.memory().copy(from.data(), from.size(), to.data());
+  } else {
+    std::memcpy(to.data(), from.data(), from.size());
+  }
+  return to;
+}
+
+}  // namespace SECATEUR_BASELINE
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE

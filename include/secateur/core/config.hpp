@@ -45,21 +45,31 @@
 #endif
 
 #if defined(__AVX512VBMI2__)
-#define SECATEUR_BASELINE for_avx512_vbmi2
+#define SECATEUR_FOR_CPU for_avx512_vbmi2
 #elif defined(__AVX512BW__)
-#define SECATEUR_BASELINE for_avx512_bw
+#define SECATEUR_FOR_CPU for_avx512_bw
 #elif defined(__AVX512F__)
-#define SECATEUR_BASELINE for_avx512
+#define SECATEUR_FOR_CPU for_avx512
 #elif defined(__AVX2__)
-#define SECATEUR_BASELINE for_avx2
+#define SECATEUR_FOR_CPU for_avx2
 #elif defined(__AVX__)
-#define SECATEUR_BASELINE for_avx
+#define SECATEUR_FOR_CPU for_avx
 #elif defined(__SSE4_1__)
-#define SECATEUR_BASELINE for_sse4
+#define SECATEUR_FOR_CPU for_sse4
 #elif defined(__ARM_FEATURE_SVE)
-#define SECATEUR_BASELINE for_sve
+#define SECATEUR_FOR_CPU for_sve
 #else
-#define SECATEUR_BASELINE for_any_cpu
+#define SECATEUR_FOR_CPU for_any_cpu
+#endif
+
+// Likewise, a file must launch the GPU kernels that were built for its own architectures.
+#ifdef __CUDA_ARCH_LIST__
+#define SECATEUR_PASTE(a, b, c, d, e, f, g, h, i, j, k, l, m, n, ...) \
+  a##b##c##d##e##f##g##h##i##j##k##l##m##n
+#define SECATEUR_JOIN(...) SECATEUR_PASTE(__VA_ARGS__, , , , , , , , , , , , , )
+#define SECATEUR_BASELINE SECATEUR_JOIN(SECATEUR_FOR_CPU, _sm, __CUDA_ARCH_LIST__)
+#else
+#define SECATEUR_BASELINE SECATEUR_FOR_CPU
 #endif
 
 static_assert(std::endian::native == std::endian::little, "secateur needs a little-endian target");

@@ -16,6 +16,14 @@ inline namespace SECATEUR_BASELINE {
 template <class Executor>
 struct backend;
 
+/// Brings one value from the executor's space to the host.
+template <class Executor, class T>
+T read_value(Executor& ex, const T* place) {
+  T value{};
+  backend<Executor>::read_bytes(ex, place, sizeof value, &value);
+  return value;
+}
+
 }  // namespace SECATEUR_BASELINE
 
 /// The bits that a selection reads and writes for one tensor, in whole words.

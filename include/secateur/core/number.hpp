@@ -185,6 +185,23 @@ SECATEUR_INLINE SECATEUR_HD constexpr bool is_finite(float value) {
   return (bit_cast<std::int32_t>(value) & 0x7fffffff) < 0x7f800000;
 }
 
+/// A finite value stays finite.
+SECATEUR_INLINE SECATEUR_HD constexpr float saturate_to_float(double value) {
+  const double most = largest_finite(dtype::float32);
+  const bool finite = (bit_cast<std::int64_t>(value) >> 52 & 0x7ff) != 0x7ff;
+  return static_cast<float>(finite ? clamped(value, -most, most) : value);
+}
+
+/// A product that no compiler fuses with a later sum.
+SECATEUR_HD inline float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  const volatile float product = a * b;
+  return product;
+#endif
+}
+
 /// For exponents from -126 to 127.
 SECATEUR_HD constexpr float power_of_two(int exponent) {
   return bit_cast<float>((exponent + 127) << 23);

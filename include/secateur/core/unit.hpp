@@ -137,6 +137,36 @@ class tiling {
 
 namespace detail {
 
+/// A tiling that is not empty, with its axes merged as far as they go, fastest first.
+/// Channels on axis 0 become blocks of a vector, and those on any other axis blocks of a matrix.
+struct merged_tiling {
+  explicit merged_tiling(const tiling& units) {
+    for (int axis = units.shape().rank() - 1; axis >= 0; --axis) {
+      const std::int64_t extent = units.shape()[axis];
+      const std::int64_t block = units.block()[axis];
+      const int last = rank - 1;
+      if (extent == 1) {
+        continue;
+      }
+      if (blocks[last] == sizes[last]) {
+        blocks[last] *= block;
+        sizes[last] *= extent;
+      } else if (block == 1 && sizes[last] % blocks[last] == 0) {
+        sizes[last] *= extent;
+      } else {
+        steps[rank] = steps[last] * sizes[last];
+        blocks[rank] = block;
+        sizes[rank++] = extent;
+      }
+    }
+  }
+
+  int rank = 1;
+  std::int64_t sizes[max_rank] = {1};
+  std::int64_t blocks[max_rank] = {1};
+  std::int64_t steps[max_rank] = {1};  ///< In elements.
+};
+
 /// A shape without its axes of extent 1.
 inline shape squeezed(const shape& extents) {
   std::int64_t kept[max_rank] = {};

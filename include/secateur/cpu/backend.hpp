@@ -1,12 +1,10 @@
 #pragma once
 
-#include <bit>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <mutex>
 #include <numeric>
-#include <optional>
-#include <vector>
 
 #include "secateur/core/buffer.hpp"
 #include "secateur/cpu/histograms.hpp"
@@ -46,19 +44,19 @@ struct backend<cpu> {
     }
   }
 
-  // These three cross between the host and the executor's space.
+  /// Fails unless the executor can use the memory of these views and buffers. The primitives check
+  /// the views that they are given themselves.
+  template <class... Views>
+  static void require_reachable(cpu& /*ex*/, const Views&... /*views*/) {}
+
+  // These two cross between the host and the executor's space.
 
   template <class T>
   static void write_value(cpu& /*ex*/, T value, T* place) {
     *place = value;
   }
-  template <class T>
-  static T read_value(cpu& /*ex*/, const T* place) {
-    return *place;
-  }
-  template <class View>
-  static double read_element(cpu& /*ex*/, const View& view, std::int64_t index) {
-    return static_cast<double>(view[index]);
+  static void read_bytes(cpu& ex, const void* from, std::size_t bytes, void* to) {
+    copy_bytes(ex, from, bytes, to);
   }
 
   /// Calls `step(i)` for each i below `count`. A call is about as much work as `cost` weights.
@@ -67,16 +65,20 @@ struct backend<cpu> {
     for_each_index(ex, count, cost, step);
   }
 
-  /// The lowest i below `count` for which `test(i)` holds.
-  template <class Test>
-  static std::optional<std::int64_t> find_first(cpu& ex, std::int64_t count, const Test& test) {
+  /// Raises `check.report(i)` for the lowest i below `count` for which `check.is_bad(i)`. Wherever
+  /// a primitive raises for a fault in the data, it may do so at the next wait instead, provided
+  /// that the primitives in between write nothing.
+  template <class Check>
+  static void require_none(cpu& ex, std::int64_t count, const Check& check) {
     lowest_index found;
     for_each_index(ex, count, 16, [&](std::int64_t i) {
-      if (test(i)) {
+      if (check.is_bad(i)) {
         found.offer(i);
       }
     });
-    return found.value();
+    if (const auto index = found.value()) {
+      check.report(*index).raise();
+    }
   }
 
   /// Word i of `out` becomes `map(word i of each input...)`. `out` may be an input.
@@ -90,17 +92,6 @@ struct backend<cpu> {
   template <class Term, class... Views>
   static std::uint64_t sum_words(cpu& ex, Term term, const Views&... inputs) {
     return sum_mask_words(ex, term, inputs...);
-  }
-
-  /// The indices of the set bits, on the host.
-  static std::vector<std::int64_t> kept_indices(cpu& /*ex*/, const mask_view<host>& bits) {
-    std::vector<std::int64_t> indices;
-    for (std::int64_t word = 0; word < word_count(bits.size()); ++word) {
-      for (std::uint64_t rest = bits.word(word); rest != 0; rest &= rest - 1) {
-        indices.push_back(word * 64 + std::countr_zero(rest));
-      }
-    }
-    return indices;
   }
 
   /// `Element` is the type of both views, or void if only they know it.
@@ -125,16 +116,31 @@ struct backend<cpu> {
     unpack_bits(ex, bits, one, static_cast<std::byte*>(data), view);
   }
 
-  /// One bit for each unit: whether the mask keeps any of its elements.
-  static void find_kept_units(cpu& ex, const mask_view<host>& bits, const tiling& units,
-                              std::uint64_t* result) {
-    find_units_with_bits(ex, bits, units, result);
+  // In these two, `pair_at(t)` gives the unit_bits of each tensor. Null bits are passed over,
+  // and units that are single elements have bits only to intersect.
+
+  /// Sets each unit's bit if the mask keeps any of its elements.
+  template <class PairAt>
+  static void find_kept_units(cpu& ex, std::int64_t tensors, const PairAt& pair_at) {
+    for (std::int64_t t = 0; t < tensors; ++t) {
+      if (const auto pair = pair_at(t); pair.bits != nullptr) {
+        find_units_with_bits(ex, pair.elements, pair.units, pair.bits);
+      }
+    }
   }
 
-  /// Writes each unit's bit to its elements or, if `intersect`, ANDs it in. Takes no scratch.
-  static void spread_units(cpu& ex, const std::uint64_t* chosen, const tiling& units,
-                           const writable_mask_view<host>& out, bool intersect) {
-    spread_unit_bits(ex, {chosen, units.grid().size()}, units, out.words(), intersect);
+  /// Writes each unit's bit to its elements or, if `intersect`, ANDs it in: for all or for none.
+  template <class PairAt>
+  static void spread_units(cpu& ex, std::int64_t tensors, const PairAt& pair_at, bool intersect) {
+    for (std::int64_t t = 0; t < tensors; ++t) {
+      const auto [units, elements, bits] = pair_at(t);
+      if (bits != nullptr && units.is_by_elements()) {
+        map_words(ex, std::bit_and{}, elements, mask_view<host>(elements),
+                  mask_view{bits, elements.byte_count(), elements.shape()});
+      } else if (bits != nullptr) {
+        spread_unit_bits(ex, {bits, units.grid().size()}, units, elements.words(), intersect);
+      }
+    }
   }
 
   // In the three selections, units that are pruned already rank below all others, ties go in index
@@ -209,11 +215,13 @@ struct backend<cpu> {
     sum_by_rule(ex, rule, scales, in, other, sums);
   }
 
-  /// Packs the rule's codes. Returns the first index at which it gave no_code.
-  template <class Rule>
-  static std::optional<std::int64_t> encode(cpu& ex, const Rule& rule, const scaled_units& scales,
-                                            const masked_input<host>& in, std::byte* codes) {
-    return pack_by_rule(ex, rule, scales, in, codes);
+  /// Packs the rule's codes. Raises `missing.report(i)` for the first i at which it gave no_code.
+  template <class Rule, class Missing>
+  static void encode(cpu& ex, const Rule& rule, const scaled_units& scales,
+                     const masked_input<host>& in, std::byte* codes, const Missing& missing) {
+    if (const auto index = pack_by_rule(ex, rule, scales, in, codes)) {
+      missing.report(*index).raise();
+    }
   }
 
   /// Writes the rule's result for each packed code.
@@ -223,9 +231,9 @@ struct backend<cpu> {
     unpack_by_rule(ex, rule, scales, codes, out);
   }
 
-  /// Writes the smallest range that holds all of these. Takes no scratch.
+  /// Writes a range with the largest magnitude that any of these has. Takes no scratch.
   template <class Range>
-  static void join_ranges(cpu& ex, const Range* ranges, std::int64_t count, Range* whole) {
+  static void find_widest(cpu& ex, const Range* ranges, std::int64_t count, Range* whole) {
     *whole = {};
     std::mutex guard;
     parallel_for(ex, {ex, count, 2}, [&](int, std::int64_t first, std::int64_t last) {
@@ -262,12 +270,6 @@ struct backend<cpu> {
   }
 
  private:
-  template <class Field>
-  struct only {
-    const Field& field;
-    const Field& operator()(std::int64_t /*tensor*/) const { return field; }
-  };
-
   template <class FieldAt, class Selector>
   static void select(cpu& ex, std::int64_t tensors, const FieldAt& field_at,
                      const selection_bits* bits, const Selector& selector) {

@@ -62,11 +62,7 @@ SECATEUR_INLINE const std::byte* load_block(const block_source& source, std::int
       prefetch<256>(data, source.ahead);
     } else if (source.type == dtype::float64) {
       for (std::int64_t lane = 0; lane < 64; ++lane) {
-        const auto value = load<double>(source.data + (index + lane) * 8);
-        const double most = largest_finite(dtype::float32);
-        buffer[lane] = static_cast<float>(magnitude{}(value) <= largest_finite(dtype::float64)
-                                              ? clamped(value, -most, most)
-                                              : value);
+        buffer[lane] = saturate_to_float(load<double>(source.data + (index + lane) * 8));
       }
       data = bytes_of(buffer);
     } else {

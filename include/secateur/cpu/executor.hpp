@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "secateur/core/executor.hpp"
+#include "secateur/core/scratch.hpp"
 #include "secateur/cpu/instruction_set.hpp"
-#include "secateur/cpu/scratch.hpp"
 #include "secateur/cpu/thread_pool.hpp"
 
 namespace SECATEUR_NAMESPACE {

@@ -5,56 +5,17 @@
 #include <utility>
 
 #include "secateur/core/executor.hpp"
+#include "secateur/core/key_width.hpp"
 #include "secateur/cpu/distances.hpp"
 #include "secateur/cpu/key_source.hpp"
 #include "secateur/cpu/unit_sums.hpp"
 
-// Turns fields into key sources. Each form of field says here how narrow its keys can be, how many
-// scores it must store, and how its keys are computed.
+// Turns fields into key sources. Each form of field says here how many scores it must store, and
+// how its keys are computed.
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
-
-/// The type whose bits order the scores of `Rank` on elements of type T.
-template <class Rank, class T, class Indices>
-struct ranked_type;
-template <class Rank, class T, std::size_t... I>
-struct ranked_type<Rank, T, std::index_sequence<I...>> {
-  using result = std::invoke_result_t<const Rank&, decltype(I, real_of<T>{})...>;
-  using type = std::conditional_t<
-      std::is_same_v<Rank, magnitude>, T,
-      std::conditional_t<std::is_same_v<std::remove_cvref_t<result>, float>, float, double>>;
-};
-
-/// Which widths of key a field may ask for, as the sum of their sizes, so that no other is built.
-template <class Field>
-inline constexpr unsigned key_widths = 8;
-template <class... Fields>
-inline constexpr unsigned key_widths<std::variant<Fields...>> = (key_widths<Fields> | ...);
-
-template <class Operands, class Rank, class T>
-using ranked_as = typename ranked_type<Rank, T, std::make_index_sequence<Operands::count>>::type;
-
-template <class Operands, class Rank, class Finish>
-inline constexpr unsigned key_widths<mapped_field<Operands, Rank, Finish>> = [] {
-  if constexpr (std::is_void_v<typename Operands::element_type>) {
-    return std::is_same_v<Rank, magnitude> ? 2U | 4U | 8U : 4U | 8U;
-  } else {
-    return unsigned{sizeof(ranked_as<Operands, Rank, typename Operands::element_type>)};
-  }
-}();
-
-template <class Field>
-dtype precision_of(const Field& /*field*/) {
-  return dtype::float64;
-}
-template <class Operands, class Rank, class Finish>
-dtype precision_of(const mapped_field<Operands, Rank, Finish>& field) {
-  return visit_dtype<typename Operands::element_type>(
-      field.inputs.element(),
-      []<class T>(T /*unused*/) { return dtype_of<ranked_as<Operands, Rank, T>>; });
-}
 
 template <class Operands, class Rank, class Finish>
 std::int64_t stored_scores(const mapped_field<Operands, Rank, Finish>& /*field*/) {
@@ -179,27 +140,10 @@ key_source<Key>* lower_fields(cpu& ex, scratch_scope& scratch, std::int64_t tens
 template <class FieldAt, class User>
 void with_key_sources(cpu& ex, std::int64_t tensors, const FieldAt& field_at,
                       const selection_bits* bits, const User& use) {
-  if (tensors == 0) {
-    return;
-  }
-  const auto precision_at = [&](std::int64_t t) {
-    return visit_field(field_at(t), [](const auto& field) { return precision_of(field); });
-  };
-  dtype precision = precision_at(0);
-  for (std::int64_t t = 1; t < tensors; ++t) {
-    precision = common_dtype(precision, precision_at(t));
-  }
   scratch_scope scratch(ex);
-  const auto use_if_fitting = [&]<class Key>(Key /*unused*/) {
-    if constexpr ((key_widths<std::remove_cvref_t<decltype(field_at(0))>> & sizeof(Key)) != 0) {
-      if (size_of(precision) == width<Key>) {
-        use(lower_fields<Key>(ex, scratch, tensors, field_at, bits, precision));
-      }
-    }
-  };
-  use_if_fitting(std::int16_t{});
-  use_if_fitting(std::int32_t{});
-  use_if_fitting(std::int64_t{});
+  with_key_type(tensors, field_at, [&]<class Key>(Key /*unused*/, dtype precision) {
+    use(lower_fields<Key>(ex, scratch, tensors, field_at, bits, precision));
+  });
 }
 
 }  // namespace SECATEUR_BASELINE

@@ -22,50 +22,30 @@ struct strip {
   std::int64_t extents[max_rank] = {};  ///< Of the units on the slower axes.
 };
 
-/// A tiling that is not empty, with its axes merged as far as they go, fastest first.
-/// Channels on axis 0 become blocks of a vector, and those on any other axis blocks of a matrix.
-class strip_layout {
+/// Cuts a tiling into strips.
+class strip_layout : merged_tiling {
  public:
-  explicit strip_layout(const tiling& units) {
-    for (int axis = units.shape().rank() - 1; axis >= 0; --axis) {
-      const std::int64_t extent = units.shape()[axis];
-      const std::int64_t block = units.block()[axis];
-      const int last = rank_ - 1;
-      if (extent == 1) {
-        continue;
-      }
-      if (blocks_[last] == extents_[last]) {
-        blocks_[last] *= block;
-        extents_[last] *= extent;
-      } else if (block == 1 && extents_[last] % blocks_[last] == 0) {
-        extents_[last] *= extent;
-      } else {
-        steps_[rank_] = steps_[last] * extents_[last];
-        blocks_[rank_] = block;
-        extents_[rank_++] = extent;
-      }
-    }
-  }
+  explicit strip_layout(const tiling& units) : merged_tiling(units) {}
 
   /// The consecutive elements that one unit has on one line.
-  [[nodiscard]] std::int64_t run() const { return blocks_[0]; }
+  [[nodiscard]] std::int64_t run() const { return blocks[0]; }
   /// The distance between consecutive lines, in elements, except where a slower axis steps.
-  [[nodiscard]] std::int64_t line_step() const { return extents_[0]; }
+  [[nodiscard]] std::int64_t line_step() const { return sizes[0]; }
 
   /// The longest strip of at most `most` units that starts with `unit`.
   [[nodiscard]] strip strip_at(std::int64_t unit, std::int64_t most) const {
     strip result{.first_unit = unit};
-    for (int axis = 0; axis < rank_; ++axis) {
-      const std::int64_t grid = ceil_div(extents_[axis], blocks_[axis]);
-      const std::int64_t start = unit % grid * blocks_[axis];
+    for (int axis = 0; axis < rank; ++axis) {
+      const std::int64_t grid = ceil_div(sizes[axis], blocks[axis]);
+      const std::int64_t start = unit % grid * blocks[axis];
       if (axis == 0) {
         result.units = std::min(most, grid - unit % grid);
-        result.width = std::min(result.units * run(), extents_[0] - start);
+        result.width = std::min(result.units * run(), sizes[0] - start);
       } else {
-        result.extents[axis] = std::min(blocks_[axis], extents_[axis] - start);
+        result.extents[axis] = std::min(blocks[axis], sizes[axis] - start);
         result.lines *= result.extents[axis];
       }
-      result.first_element += start * steps_[axis];
+      result.first_element += start * steps[axis];
       unit /= grid;
     }
     return result;
@@ -74,32 +54,27 @@ class strip_layout {
   /// The row-major index of the first element on one line of a strip.
   [[nodiscard]] std::int64_t line_start(const strip& units, std::int64_t line) const {
     std::int64_t start = units.first_element;
-    for (int axis = 1; axis < rank_ - 1; ++axis) {
-      start += line % units.extents[axis] * steps_[axis];
+    for (int axis = 1; axis < rank - 1; ++axis) {
+      start += line % units.extents[axis] * steps[axis];
       line /= units.extents[axis];
     }
-    return start + line * steps_[rank_ - 1];
+    return start + line * steps[rank - 1];
   }
 
   /// The first unit on the line of the whole tensor that has this index.
   [[nodiscard]] std::int64_t first_unit_of_line(std::int64_t line) const {
     std::int64_t unit = 0;
-    std::int64_t step = ceil_div(extents_[0], run());
-    for (int axis = 1; axis < rank_; ++axis) {
-      unit += line % extents_[axis] / blocks_[axis] * step;
-      step *= ceil_div(extents_[axis], blocks_[axis]);
-      line /= extents_[axis];
+    std::int64_t step = ceil_div(sizes[0], run());
+    for (int axis = 1; axis < rank; ++axis) {
+      unit += line % sizes[axis] / blocks[axis] * step;
+      step *= ceil_div(sizes[axis], blocks[axis]);
+      line /= sizes[axis];
     }
     return unit;
   }
 
  private:
   friend class unit_cursor;
-
-  int rank_ = 1;
-  std::int64_t extents_[max_rank] = {1};
-  std::int64_t blocks_[max_rank] = {1};
-  std::int64_t steps_[max_rank] = {1};
 };
 
 /// Narrows a strip to one of `parts` pieces: some of its lines, or else a stretch of its only line.
@@ -177,11 +152,11 @@ class unit_cursor {
     std::int64_t rest = first / layout.line_step();
     line_unit_ = layout.first_unit_of_line(rest);
     std::int64_t step = 1;
-    for (int axis = 1; axis < layout.rank_; ++axis) {
-      step *= ceil_div(layout.extents_[axis - 1], layout.blocks_[axis - 1]);
-      const std::int64_t index = rest % layout.extents_[axis];
-      axes_[axis] = {step, index, index / layout.blocks_[axis], index % layout.blocks_[axis]};
-      rest /= layout.extents_[axis];
+    for (int axis = 1; axis < layout.rank; ++axis) {
+      step *= ceil_div(layout.sizes[axis - 1], layout.blocks[axis - 1]);
+      const std::int64_t index = rest % layout.sizes[axis];
+      axes_[axis] = {step, index, index / layout.blocks[axis], index % layout.blocks[axis]};
+      rest /= layout.sizes[axis];
     }
     const std::int64_t column = first % layout.line_step();
     unit_ = line_unit_ + column / layout.run();
@@ -222,10 +197,10 @@ class unit_cursor {
   }
 
   void next_line() {
-    for (int axis = 1; axis < layout_.rank_; ++axis) {
+    for (int axis = 1; axis < layout_.rank; ++axis) {
       position& at = axes_[axis];
-      if (++at.index < layout_.extents_[axis]) {
-        if (++at.in_block == layout_.blocks_[axis]) {
+      if (++at.index < layout_.sizes[axis]) {
+        if (++at.in_block == layout_.blocks[axis]) {
           at = {at.unit_step, at.index, at.block + 1, 0};
           line_unit_ += at.unit_step;
         }

@@ -20,8 +20,9 @@ template <executor Executor, readable_mask Mask>
     if (bits.size() == 0) {
       detail::backend<Executor>::map_words(ex, detail::constant_bits{0}, result.view());
     } else {
-      detail::backend<Executor>::find_kept_units(
-          ex, detail::read_bits(bits), tiling(bits.shape(), along), result.view().words());
+      const detail::unit_bits<mask_view<typename Executor::space_type>> pair{
+          tiling(bits.shape(), along), detail::read_bits(bits), result.view().words()};
+      detail::backend<Executor>::find_kept_units(ex, 1, [&](std::int64_t) { return pair; });
     }
   }
   return result;
@@ -31,8 +32,17 @@ template <executor Executor, readable_mask Mask>
 template <executor Executor, readable_mask Mask>
 [[nodiscard]] std::vector<std::int64_t> kept_channels(Executor& ex, const Mask& bits,
                                                       channels along = {}) {
-  return detail::backend<Executor>::kept_indices(ex,
-                                                 secateur::channel_mask(ex, bits, along).view());
+  const auto found = secateur::channel_mask(ex, bits, along);
+  std::vector<std::uint8_t> bytes(mask_bytes(found.size()));
+  detail::backend<Executor>::read_bytes(ex, found.view().data(), bytes.size(), bytes.data());
+  const mask_view on_host{bytes.data(), bytes.size(), found.shape()};
+  std::vector<std::int64_t> indices;
+  for (std::int64_t index = 0; index < on_host.size(); ++index) {
+    if (on_host[index]) {
+      indices.push_back(index);
+    }
+  }
+  return indices;
 }
 
 }  // namespace SECATEUR_BASELINE

@@ -37,6 +37,7 @@ void to_mask(Executor& ex, const Flags& flags, Out&& out) {
   if constexpr (detail::require_same_space<Executor, Flags, std::remove_cvref_t<Out>>()) {
     detail::require_same_shape("the mask", out.shape(), "the tensor", flags.shape());
     detail::visit_element(flags, [&]<class T>(T /*unused*/) {
+      detail::backend<Executor>::require_reachable(ex, flags);
       using bits = detail::bits_of<T>;
       constexpr bits significant = floating<T> ? detail::highest_key<bits> : bits{-1};
       detail::backend<Executor>::pack_flags(ex, flags.data(), flags, significant,
@@ -56,6 +57,7 @@ template <executor Executor, readable_mask Mask, flag_view Out>
 void to_tensor(Executor& ex, const Mask& bits, const Out& out) {
   if constexpr (detail::require_same_space<Executor, Mask, Out>()) {
     detail::require_same_shape("the mask", bits.shape(), "the tensor", out.shape());
+    detail::backend<Executor>::require_reachable(ex, out);
     void* data = nullptr;
     if constexpr (floating_view<Out>) {
       data = detail::as_output(out).writable_data();

@@ -69,6 +69,12 @@ class mask {
   [[nodiscard]] std::int64_t size() const { return shape_.size(); }
   [[nodiscard]] Space space() const { return bits_.space(); }
 
+  /// A copy in the space of `ex`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE mask<typename Executor::space_type> to(Executor& ex) const {
+    return {shape_, detail::copy_to(ex, bits_)};
+  }
+
   /// Valid until the mask is assigned to or destroyed.
   [[nodiscard]] mask_view<Space> view() const {
     return {space(), bits_.data(), bits_.size(), shape_};
@@ -86,6 +92,12 @@ class mask {
   }
 
  private:
+  template <memory_space>
+  friend class mask;
+
+  mask(const secateur::shape& extents, detail::buffer<Space> bits)
+      : shape_(extents), bits_(std::move(bits)) {}
+
   void swap(mask& other) noexcept {
     std::swap(shape_, other.shape_);
     std::swap(bits_, other.bits_);

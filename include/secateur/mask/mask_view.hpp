@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
-#include "secateur/core/shape.hpp"
 #include "secateur/core/space.hpp"
+#include "secateur/core/unit.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -107,6 +107,18 @@ class writable_mask_view : public mask_view<Space> {
     return reinterpret_cast<std::uint64_t*>(const_cast<std::uint8_t*>(this->data()));
   }
 };
+
+namespace detail {
+
+/// A mask, and whole words with one bit for each of its units.
+template <class View>
+struct unit_bits {
+  tiling units;
+  View elements;
+  std::uint64_t* bits;
+};
+
+}  // namespace detail
 
 template <class Bytes>
 mask_view(const void*, Bytes, const shape&) -> mask_view<host>;

@@ -19,12 +19,19 @@ void scores(Executor& ex, const Criterion& by, const Out& out) {
   }
 }
 
-/// The scores of a criterion on the host, in the row-major order of its units.
+/// The scores, brought to the host, in the row-major order of the units.
 template <executor Executor, criterion Criterion>
-  requires std::same_as<typename Executor::space_type, host>
 [[nodiscard]] std::vector<double> scores(Executor& ex, const Criterion& by) {
   std::vector<double> result(static_cast<std::size_t>(by.units().grid().size()));
-  secateur::scores(ex, by, tensor_view{result.data(), by.units().grid()});
+  if constexpr (std::same_as<typename Executor::space_type, host>) {
+    secateur::scores(ex, by, tensor_view{result.data(), by.units().grid()});
+  } else {
+    typename detail::backend<Executor>::scratch scratch(ex);
+    auto* const staged = scratch.template take<double>(std::ssize(result));
+    secateur::scores(ex, by, tensor_view{ex.space(), staged, by.units().grid()});
+    detail::backend<Executor>::read_bytes(ex, staged, result.size() * sizeof(double),
+                                          result.data());
+  }
   return result;
 }
 

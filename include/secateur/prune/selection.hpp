@@ -79,6 +79,7 @@ void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget&
       fail("the mask has shape ", masks[t].shape(), " but tensor ", t, " has shape ",
            criteria[t].shape());
     }
+    ops::require_reachable(ex, read_bits(masks[t]));
     words += staged_words(criteria[t].units(), mode);
   }
 
@@ -95,26 +96,27 @@ void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget&
       bits[t].kept_elements = bits[t].kept_units = target.words();
     }
     if (tighten && !units.is_by_elements()) {
-      std::uint64_t* const kept_units = staged + word_count(units.grid().size());
-      ops::find_kept_units(ex, target, units, kept_units);
-      bits[t].kept_units = kept_units;
+      bits[t].kept_units = staged + word_count(bits[t].units);
     }
     staged += staged_words(units, mode);
   }
 
-  choose_units(ex, criteria, tensors, budget, bits);
-
-  // Nothing below can fail, so a mask that is being tightened changes wholly or not at all.
-  for (std::int64_t t = 0; t < tensors; ++t) {
-    const tiling& units = criteria[t].units();
-    const auto target = write_bits(masks[t]);
-    if (!units.is_by_elements()) {
-      ops::spread_units(ex, bits[t].result, units, target, tighten);
-    } else if (tighten) {
-      const mask_view chosen(target.space(), bits[t].result, target.byte_count(), target.shape());
-      ops::map_words(ex, both_bits{}, target, read_bits(target), chosen);
-    }
+  using pair = unit_bits<writable_mask_view<typename Executor::space_type>>;
+  if (tighten) {
+    ops::find_kept_units(ex, tensors, [&](std::int64_t t) {
+      const tiling& units = criteria[t].units();
+      return pair{units, write_bits(masks[t]),
+                  units.is_by_elements() ? nullptr : bits[t].result + word_count(bits[t].units)};
+    });
   }
+  choose_units(ex, criteria, tensors, budget, bits);
+  // This is the only change to a mask that is being tightened, so it is made wholly or not at all.
+  const auto chosen_at = [&](std::int64_t t) {
+    const tiling& units = criteria[t].units();
+    return pair{units, write_bits(masks[t]),
+                tighten || !units.is_by_elements() ? bits[t].result : nullptr};
+  };
+  ops::spread_units(ex, tensors, chosen_at, tighten);
 }
 
 template <class Executor, class Criterion, class Budget, class Mask>

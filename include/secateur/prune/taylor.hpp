@@ -126,8 +126,16 @@ class taylor_accumulator {
     }
   }
 
+  /// A copy in the space of `ex`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE taylor_accumulator<typename Executor::space_type> to(
+      Executor& ex) const {
+    return {*this, detail::copy_to(ex, sums_)};
+  }
+
   [[nodiscard]] const secateur::shape& shape() const { return units_.shape(); }
   [[nodiscard]] const tiling& units() const { return units_; }
+  [[nodiscard]] Space space() const { return sums_.space(); }
   [[nodiscard]] taylor_form form() const { return form_; }
   [[nodiscard]] std::int64_t batches() const { return batches_; }
 
@@ -137,6 +145,16 @@ class taylor_accumulator {
   }
 
  private:
+  template <memory_space>
+  friend class taylor_accumulator;
+
+  template <class From>
+  taylor_accumulator(const taylor_accumulator<From>& other, detail::buffer<Space> sums)
+      : units_(other.units_),
+        form_(other.form_),
+        batches_(other.batches_),
+        sums_(std::move(sums)) {}
+
   [[nodiscard]] dtype sum_type() const {
     return units_.is_by_elements() ? dtype::float32 : dtype::float64;
   }

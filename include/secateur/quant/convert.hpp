@@ -22,6 +22,16 @@ template <detail::integer Size>
 
 namespace detail {
 
+struct missing_code {
+  any_grid grid;
+  std::int64_t index = 0;
+
+  [[nodiscard]] SECATEUR_HD missing_code report(std::int64_t at) const { return {grid, at}; }
+  [[noreturn]] void raise() const {
+    fail("the value at index ", index, " is NaN, for which ", grid, " has no code");
+  }
+};
+
 template <class Byte, class Space>
 void require_codes(const tensor_view<Byte, Space>& codes, const any_grid& grid,
                    const shape& extents) {
@@ -47,14 +57,11 @@ void convert(Executor& ex, const In& in, const quant_params<Space>& params,
   if constexpr (detail::require_same_space<Executor, In, quant_params<Space>,
                                            tensor_view<Byte, CodeSpace>>()) {
     detail::require_codes(codes, params.grid(), in.shape());
-    const auto nan = detail::backend<Executor>::encode(
+    detail::backend<Executor>::require_reachable(ex, codes);
+    detail::backend<Executor>::encode(
         ex, detail::rule_for<detail::encode_rule>(params.grid(), dtype::float32),
         detail::scales_over(params, in.shape()), detail::as_input(in),
-        reinterpret_cast<std::byte*>(codes.data()));
-    if (nan) {
-      detail::fail("the value at index ", *nan, " is NaN, for which ", params.grid(),
-                   " has no code");
-    }
+        reinterpret_cast<std::byte*>(codes.data()), detail::missing_code{params.grid()});
   }
 }
 
@@ -67,6 +74,7 @@ void dequantize(Executor& ex, const tensor_view<Byte, CodeSpace>& codes,
                                            quant_params<Space>, Out>()) {
     const auto output = detail::as_output(out);
     detail::require_codes(codes, params.grid(), out.shape());
+    detail::backend<Executor>::require_reachable(ex, codes);
     detail::backend<Executor>::decode(
         ex, detail::rule_for<detail::decode_rule>(params.grid(), output.dtype()),
         detail::scales_over(params, out.shape()), reinterpret_cast<const std::byte*>(codes.data()),
@@ -95,6 +103,7 @@ class quantized_tensor {
                                    const secateur::shape& extents, quant_params<Space> params)
       : quantized_tensor(ex, extents, std::move(params)) {
     detail::require_codes(codes, params_.grid(), extents);
+    detail::backend<Executor>::require_reachable(ex, codes, params_.tensor_scale());
     detail::backend<Executor>::copy_bytes(ex, codes.data(), codes_.size(), data());
   }
 
@@ -109,6 +118,13 @@ class quantized_tensor {
   }
   ~quantized_tensor() = default;
 
+  /// A copy in the space of `ex`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE quantized_tensor<typename Executor::space_type> to(
+      Executor& ex) const {
+    return {shape_, params_.to(ex), detail::copy_to(ex, codes_)};
+  }
+
   [[nodiscard]] const secateur::shape& shape() const { return shape_; }
   [[nodiscard]] const quant_params<Space>& params() const { return params_; }
   [[nodiscard]] Space space() const { return codes_.space(); }
@@ -118,6 +134,13 @@ class quantized_tensor {
   }
 
  private:
+  template <memory_space>
+  friend class quantized_tensor;
+
+  quantized_tensor(const secateur::shape& extents, quant_params<Space> params,
+                   detail::buffer<Space> codes)
+      : shape_(extents), params_(std::move(params)), codes_(std::move(codes)) {}
+
   template <executor Executor>
   SECATEUR_INLINE quantized_tensor(Executor& ex, const secateur::shape& extents,
                                    quant_params<Space>&& params)

@@ -34,6 +34,7 @@ void sum_gradient(Executor& ex, const masked_input<Space>& input, const any_view
   require_like(input.values, "the gradient", gradient);
   require_one_per_unit(out.shape(), params.units(), "gradients");
   const scaled_units scales = scales_over(params, input.values.shape());
+  ops::require_reachable(ex, out, params.tensor_scale());
   typename ops::scratch scratch(ex);
   double* sums = nullptr;
   if (input.values.size() > 0 && (of_scale || !params.grid().is_symmetric())) {

@@ -72,7 +72,7 @@ class observer {
     if constexpr (detail::require_same_space<Executor, observer, Batch>()) {
       const tiling units = layout_.over(batch.shape());
       if (!frozen_ && batch.shape().size() > 0) {
-        detail::observe(ex, policy_, grid_, held(bytes_), detail::as_input(batch), units);
+        detail::observe(ex, policy_, grid_, held(ex), detail::as_input(batch), units);
       }
       batches_ += frozen_ ? 0 : 1;
     }
@@ -90,8 +90,8 @@ class observer {
   SECATEUR_INLINE void merge(Executor& ex, const observer& other) {
     if constexpr (detail::require_same_space<Executor, observer>()) {
       using ops = detail::backend<Executor>;
-      const detail::statistics own = held(bytes_);
-      const detail::statistics more = other.held(other.bytes_);
+      const detail::statistics own = held(ex);
+      const detail::statistics more = other.held(ex);
       detail::require_compatible("observer", *this, other);
       if (own.bins != more.bins) {
         detail::fail("cannot merge a histogram of ", more.bins, " bins into one of ", own.bins);
@@ -107,8 +107,7 @@ class observer {
   SECATEUR_INLINE void reset(Executor& ex) {
     if constexpr (detail::require_same_space<Executor, observer>()) {
       detail::backend<Executor>::clear_buffer(ex, bytes_);
-      detail::backend<Executor>::for_each(ex, layout_.count(), 2,
-                                          detail::clear_ranges{held(bytes_)});
+      detail::backend<Executor>::for_each(ex, layout_.count(), 2, detail::clear_ranges{held(ex)});
       batches_ = 0;
     }
   }
@@ -136,19 +135,19 @@ class observer {
     if (index < 0 || index >= layout_.count()) {
       detail::fail("the observer has ", layout_.count(), " units, and so no unit ", index);
     }
-    return detail::backend<Executor>::read_value(ex, held(bytes_).ranges() + index);
+    return detail::read_value(ex, held(ex).ranges() + index);
   }
 
   /// How many infinities and NaNs were skipped.
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE std::int64_t non_finite(Executor& ex) const {
-    return detail::backend<Executor>::read_value(ex, held(bytes_).non_finite());
+    return detail::read_value(ex, held(ex).non_finite());
   }
 
   /// Its views are valid until the observer is assigned to or destroyed.
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE observer_state<Space> state(Executor& ex) const {
-    observer_state<Space> result = detail::views_of(held(bytes_), space());
+    observer_state<Space> result = detail::views_of(held(ex), space());
     result.batches = batches_;
     result.non_finite = non_finite(ex);
     result.frozen = frozen_;
@@ -159,10 +158,17 @@ class observer {
   template <executor Executor>
   SECATEUR_INLINE void restore(Executor& ex, const observer_state<Space>& saved) {
     if constexpr (detail::require_same_space<Executor, observer>()) {
-      detail::restore_statistics(ex, saved, held(bytes_));
+      detail::restore_statistics(ex, saved, held(ex));
       batches_ = saved.batches;
       frozen_ = saved.frozen;
     }
+  }
+
+  /// A copy in the space of `ex`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE observer<Policy, typename Executor::space_type> to(
+      Executor& ex) const {
+    return {*this, detail::copy_to(ex, bytes_)};
   }
 
   [[nodiscard]] const Policy& policy() const { return policy_; }
@@ -174,11 +180,24 @@ class observer {
   [[nodiscard]] Space space() const { return bytes_.space(); }
 
  private:
+  template <observer_policy, memory_space>
+  friend class observer;
+
+  template <class From>
+  observer(const observer<Policy, From>& other, detail::buffer<Space> bytes)
+      : policy_(other.policy_),
+        grid_(other.grid_),
+        layout_(other.layout_),
+        batches_(other.batches_),
+        frozen_(other.frozen_),
+        bytes_(std::move(bytes)) {}
+
   template <class Executor, class Prepare>
   SECATEUR_INLINE void fit(Executor& ex, quant_params<Space>& out, const Prepare& prepare) const {
     if constexpr (detail::require_same_space<Executor, observer>()) {
       detail::require_compatible("set of parameters", *this, out);
-      detail::fit_table(ex, policy_, held(bytes_), detail::params_access::table(out), [&] {
+      detail::backend<Executor>::require_reachable(ex, out.tensor_scale());
+      detail::fit_table(ex, policy_, held(ex), detail::params_access::table(out), [&] {
         prepare();
         if (batches_ == 0) {
           detail::fail("the observer has seen nothing, so it has no parameters; call update first");
@@ -187,8 +206,14 @@ class observer {
     }
   }
 
-  [[nodiscard]] detail::statistics held(const detail::buffer<Space>& bytes) const {
-    detail::statistics result{const_cast<void*>(bytes.data()), layout_.count(), 0, false};
+  template <class Executor>
+  [[nodiscard]] SECATEUR_INLINE detail::statistics held(Executor& ex) const {
+    detail::backend<Executor>::require_reachable(ex, bytes_);
+    return statistics_at(bytes_.data());
+  }
+
+  [[nodiscard]] detail::statistics statistics_at(const void* data) const {
+    detail::statistics result{const_cast<void*>(data), layout_.count(), 0, false};
     if constexpr (!range_policy<Policy>) {
       result.chooses = !layout_.by.spans_tensor();
       result.bins = result.chooses ? 0 : policy_.bins;
@@ -214,7 +239,7 @@ class observer {
     if (layout_.count() > std::int64_t{1} << 44) {
       detail::fail("an observer has at most 2^44 units, not ", layout_.count());
     }
-    return held({}).bytes();
+    return statistics_at(nullptr).bytes();
   }
 
   Policy policy_;

@@ -33,22 +33,34 @@ observer_state<Space> views_of(const statistics& held, Space space) {
           {space, held.counts(0), {held.bins > 0 ? held.units : 0, 2 * held.bins}}};
 }
 
+struct damaged_unit {
+  std::int64_t unit;
+
+  [[noreturn]] void raise() const {
+    fail("the saved state of unit ", unit,
+         " is damaged: its range is not finite and ordered, or its counts do not match the range");
+  }
+};
+
 template <class Space>
-struct saved_unit_is_bad {
+struct check_saved_unit {
   observer_state<Space> saved;
   int bins;
 
-  SECATEUR_HD static bool is_bad(value_range range) {
+  SECATEUR_HD static bool is_damaged(value_range range) {
     const value_range none;
     return is_finite(range.low) && is_finite(range.high)
                ? range.empty()
                : range.low != none.low || range.high != none.high;
   }
 
-  SECATEUR_HD bool operator()(std::int64_t unit) const {
+  [[nodiscard]] SECATEUR_HD static damaged_unit report(std::int64_t unit) { return {unit}; }
+
+  [[nodiscard]] SECATEUR_HD bool is_bad(std::int64_t unit) const {
     const value_range seen{saved.ranges(unit, 0), saved.ranges(unit, 1)};
-    if (is_bad(seen) || (saved.chosen_ranges.size() > 0 &&
-                         is_bad({saved.chosen_ranges(unit, 0), saved.chosen_ranges(unit, 1)}))) {
+    if (is_damaged(seen) ||
+        (saved.chosen_ranges.size() > 0 &&
+         is_damaged({saved.chosen_ranges(unit, 0), saved.chosen_ranges(unit, 1)}))) {
       return true;
     }
     if (bins == 0) {
@@ -106,11 +118,9 @@ void restore_statistics(Executor& ex, const observer_state<Space>& saved, const 
     fail("the saved state counts ", saved.batches, " batches and ", saved.non_finite,
          " non-finite values; neither can be negative");
   }
-  if (const auto unit =
-          ops::find_first(ex, held.units, saved_unit_is_bad<Space>{saved, held.bins})) {
-    fail("the saved state of unit ", *unit,
-         " is damaged: its range is not finite and ordered, or its counts do not match the range");
-  }
+  ops::require_reachable(ex, saved.ranges, saved.chosen_ranges, saved.counts);
+  ops::require_none(ex, held.units, check_saved_unit<Space>{saved, held.bins});
+  ex.wait();
   ops::for_each(ex, held.units, 4 + held.bins, restore_unit<Space>{saved, held});
   ops::write_value(ex, saved.non_finite, held.non_finite());
 }

@@ -122,37 +122,50 @@ struct given_scales {
     if (!learned || !is_finite(scale) || !is_finite(zero_point)) {
       return {is_finite(scale) && scale > 0 ? round_scale(grid, scale) : scale, zero_point + 0.0F};
     }
-    return {nearest_usable_scale(grid, scale),
-            grid.is_symmetric()
-                ? fixed_zero_point(grid)
-                : round_to_integer(clamped(zero_point, grid.lowest(), grid.highest()))};
+    return {nearest_usable_scale(grid, scale), nearest_zero_point(grid, zero_point)};
+  }
+};
+
+struct bad_scale {
+  any_grid grid;
+  std::int64_t unit;
+  bool of_zero_point;
+  double value;
+
+  [[noreturn]] void raise() const {
+    if (!of_zero_point) {
+      fail("scale ", unit, " is ", static_cast<float>(value),
+           ", but a scale and its reciprocal must be finite and positive once it is stored for ",
+           grid);
+    }
+    fail("zero point ", unit, " is ", value, ", but ",
+         grid.is_symmetric()
+             ? concat("symmetric ", grid, " fixes it at ", fixed_zero_point(grid))
+             : concat(grid, " needs an integer in [", grid.lowest(), ", ", grid.highest(), "]"));
   }
 };
 
 template <class Given>
-struct scale_is_bad {
+struct check_given_scale {
   Given given;
 
-  SECATEUR_HD bool operator()(std::int64_t unit) const {
-    const stored_scale stored = given.at(unit);
+  [[nodiscard]] SECATEUR_HD bool scale_is_usable(stored_scale stored) const {
     const unit_scale scale = expand(stored, *given.tensor_scale);
-    return !(is_finite(scale.step) && is_finite(scale.inverse) && scale.step > 0 &&
-             scale.inverse > 0 && stored.scale <= usable_scales(given.table.grid).high);
+    return is_finite(scale.step) && is_finite(scale.inverse) && scale.step > 0 &&
+           scale.inverse > 0 && stored.scale <= usable_scales(given.table.grid).high;
   }
-};
 
-template <class Given>
-struct zero_point_is_bad {
-  Given given;
+  [[nodiscard]] SECATEUR_HD bool is_bad(std::int64_t unit) const {
+    const stored_scale stored = given.at(unit);
+    return !scale_is_usable(stored) || !is_finite(stored.zero_point) ||
+           stored.zero_point != nearest_zero_point(given.table.grid, stored.zero_point);
+  }
 
-  SECATEUR_HD bool operator()(std::int64_t unit) const {
-    const any_grid& grid = given.table.grid;
-    const float zero_point = given.at(unit).zero_point;
-    return !is_finite(zero_point) ||
-           zero_point !=
-               (grid.is_symmetric()
-                    ? fixed_zero_point(grid)
-                    : round_to_integer(clamped(zero_point, grid.lowest(), grid.highest())));
+  [[nodiscard]] SECATEUR_HD bad_scale report(std::int64_t unit) const {
+    const bool of_zero_point = scale_is_usable(given.at(unit));
+    return {given.table.grid, unit, of_zero_point,
+            of_zero_point ? static_cast<double>(given.zero_points[unit])
+                          : static_cast<double>(given.scales[unit])};
   }
 };
 
@@ -175,18 +188,7 @@ void assign_scales(Executor& ex, const scale_table& table, const Scales& scales,
   using ops = backend<Executor>;
   using given = given_scales<Scales, ZeroPoints>;
   const given values{table, scales, zero_points, table.data, learned};
-  if (const auto unit = ops::find_first(ex, table.units, scale_is_bad<given>{values})) {
-    fail("scale ", *unit, " is ", static_cast<float>(ops::read_element(ex, scales, *unit)),
-         ", but a scale and its reciprocal must be finite and positive once it is stored for ",
-         table.grid);
-  }
-  if (const auto unit = ops::find_first(ex, table.units, zero_point_is_bad<given>{values})) {
-    const any_grid& grid = table.grid;
-    fail("zero point ", *unit, " is ", ops::read_element(ex, zero_points, *unit), ", but ",
-         grid.is_symmetric()
-             ? concat("symmetric ", grid, " fixes it at ", fixed_zero_point(grid))
-             : concat(grid, " needs an integer in [", grid.lowest(), ", ", grid.highest(), "]"));
-  }
+  ops::require_none(ex, table.units, check_given_scale<given>{values});
   ops::for_each(ex, table.units, 16, store_given_scale<given>{values});
 }
 
@@ -212,6 +214,7 @@ class quant_params {
     const double zero = zero_point.value_or(static_cast<int>(detail::fixed_zero_point(grid)));
     detail::assign_scales(ex, table(), detail::constant_values{scale},
                           detail::constant_values{zero}, false);
+    ex.wait();
   }
 
   /// One scale for each unit of a tensor of shape `extents`, with the symmetric grid's zero point.
@@ -257,6 +260,12 @@ class quant_params {
     assign(ex, scales, zero_points, true);
   }
 
+  /// A copy in the space of `ex`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE quant_params<typename Executor::space_type> to(Executor& ex) const {
+    return {*this, detail::copy_to(ex, floats_)};
+  }
+
   [[nodiscard]] const any_grid& grid() const { return grid_; }
   [[nodiscard]] const secateur::unit& unit() const { return layout_.by; }
   /// The unit laid over the shape that the parameters were made for.
@@ -286,6 +295,12 @@ class quant_params {
 
  private:
   friend struct detail::params_access;
+  template <memory_space>
+  friend class quant_params;
+
+  template <class From>
+  quant_params(const quant_params<From>& other, detail::buffer<Space> floats)
+      : grid_(other.grid_), layout_(other.layout_), floats_(std::move(floats)) {}
 
   /// Leaves the columns to be written.
   template <executor Executor>
@@ -309,11 +324,16 @@ class quant_params {
                               bool learned) {
     if constexpr (detail::require_same_space<Executor, quant_params, Scales>()) {
       detail::require_one_per_unit(scales.shape(), units(), "scales");
+      detail::backend<Executor>::require_reachable(ex, floats_, scales);
       if constexpr (requires { zero_points.shape(); }) {
         detail::require_same_space<Executor, ZeroPoints>();
         detail::require_one_per_unit(zero_points.shape(), units(), "zero points");
+        detail::backend<Executor>::require_reachable(ex, zero_points);
       }
       detail::assign_scales(ex, table(), scales, zero_points, learned);
+      if (!learned) {
+        ex.wait();  // so that a constructor refuses bad values itself
+      }
     }
   }
 

@@ -58,9 +58,7 @@ struct moving_average {
 
  private:
   [[nodiscard]] SECATEUR_HD float move(float from, float to) const {
-    // The product must be rounded before the sum, which volatile ensures under any compiler.
-    const volatile float step = static_cast<float>(rate) * (to - from);
-    const float moved = from + step;
+    const float moved = from + detail::rounded_product(static_cast<float>(rate), to - from);
     return detail::is_finite(moved) ? moved : static_cast<float>(from + rate * (double{to} - from));
   }
 };

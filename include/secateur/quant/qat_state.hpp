@@ -111,6 +111,13 @@ class qat_state {
     has_params_ = true;
   }
 
+  /// A copy in the space of `ex`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE qat_state<Policy, typename Executor::space_type> to(
+      Executor& ex) const {
+    return {observer_.to(ex), params_.to(ex), *this};
+  }
+
   [[nodiscard]] bool has_params() const { return has_params_; }
   /// An error unless `has_params()`.
   [[nodiscard]] const quant_params<Space>& params() const {
@@ -127,6 +134,16 @@ class qat_state {
   }
 
  private:
+  template <observer_policy, memory_space>
+  friend class qat_state;
+
+  template <class From>
+  qat_state(observer_type watcher, quant_params<Space> params, const qat_state<Policy, From>& other)
+      : observer_(std::move(watcher)),
+        params_(std::move(params)),
+        has_params_(other.has_params_),
+        quantizing_(other.quantizing_) {}
+
   observer_type observer_;
   quant_params<Space> params_;
   bool has_params_ = false;

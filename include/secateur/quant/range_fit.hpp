@@ -57,6 +57,11 @@ SECATEUR_HD inline float nearest_usable_scale(const any_grid& grid, float scale)
   return round_scale(grid, clamped(scale, usable.low, usable.high));
 }
 
+SECATEUR_HD inline float nearest_zero_point(const any_grid& grid, float zero_point) {
+  return grid.is_symmetric() ? fixed_zero_point(grid)
+                             : round_to_integer(clamped(zero_point, grid.lowest(), grid.highest()));
+}
+
 /// NVFP4's scale for a tensor with this range, and 1 for any other grid.
 SECATEUR_HD inline float tensor_scale_for(const any_grid& grid, value_range all) {
   return has_tensor_scale(grid) ? at_least(all.magnitude() / (448.0F * 6), 0x1p-120F) : 1;

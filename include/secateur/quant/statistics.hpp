@@ -169,11 +169,11 @@ struct store_fitted_scale {
 
 inline namespace SECATEUR_BASELINE {
 
-/// The range over all units, if the grid has a use for it.
+/// A range as wide as the widest, if the grid has a use for it.
 template <class Executor>
 void find_range_of_all(Executor& ex, const any_grid& grid, const value_range* ranges,
                        std::int64_t units, value_range* whole) {
-  backend<Executor>::join_ranges(ex, ranges, has_tensor_scale(grid) ? units : 0, whole);
+  backend<Executor>::find_widest(ex, ranges, has_tensor_scale(grid) ? units : 0, whole);
 }
 
 /// Adds a batch that is not empty. Whatever can fail comes before the first change.
