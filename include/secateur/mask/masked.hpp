@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <type_traits>
 
 #include "secateur/core/any_view.hpp"
@@ -26,8 +27,7 @@ class masked {
   using space_type = Space;
 
   template <floating_view Values, readable_mask Mask>
-    requires(detail::require_same_space<masked, Values, Mask>())
-  masked(const Values& values, const Mask& bits) : values_(values), bits_(detail::read_bits(bits)) {
+  masked(const Values& values, const Mask& bits) : values_(values), bits_(checked(bits)) {
     detail::require_same_shape("the mask", bits.shape(), "the tensor", values.shape());
   }
 
@@ -36,6 +36,15 @@ class masked {
   [[nodiscard]] const secateur::shape& shape() const { return values_.shape(); }
 
  private:
+  template <class Mask>
+  static mask_view<Space> checked(const Mask& bits) {
+    if constexpr (detail::require_same_space<masked, Mask>()) {
+      return detail::read_bits(bits);
+    } else {
+      std::abort();
+    }
+  }
+
   any_view<Space> values_;
   mask_view<Space> bits_;
 };

@@ -1,0 +1,286 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "secateur/gpu/lowering.cuh"
+#include "secateur/gpu/mask_kernels.cuh"
+#include "secateur/gpu/observation.cuh"
+#include "secateur/gpu/rules.cuh"
+#include "secateur/gpu/select_groups.cuh"
+#include "secateur/gpu/select_lowest.cuh"
+#include "secateur/gpu/select_rows.cuh"
+
+namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
+namespace on_gpu {
+
+/// cpu/backend.hpp states the contract of each.
+struct primitives {
+  using scratch = scratch_scope;
+
+  static buffer<device> make_buffer(gpu& ex, std::size_t bytes) {
+    const device_guard guard(ex.space().ordinal);
+    require_not_capturing(ex.stream(), "make a new object");
+    return {state_of(ex).context, bytes};
+  }
+
+  // Copies and fills are kernels too, so that they stop at a fault.
+
+  /// State is made of 32-bit words.
+  static void clear_buffer(gpu& ex, buffer<device>& bytes) {
+    require_reachable(ex, bytes);
+    fill(ex, static_cast<std::uint32_t*>(bytes.data()), static_cast<std::int64_t>(bytes.size() / 4),
+         0);
+  }
+
+  static void copy_bytes(gpu& ex, const void* from, std::size_t bytes, void* to) {
+    const auto ends = reinterpret_cast<std::uintptr_t>(from) | reinterpret_cast<std::uintptr_t>(to);
+    if ((ends | bytes) % 8 == 0) {
+      launch_each(ex, static_cast<std::int64_t>(bytes / 8), copy_word<std::uint64_t>{from, to});
+    } else {
+      launch_each(ex, static_cast<std::int64_t>(bytes), copy_word<std::uint8_t>{from, to});
+    }
+  }
+
+  template <class... Views>
+  static void require_reachable(gpu& ex, const Views&... views) {
+    on_gpu::require_reachable(ex, views...);
+  }
+
+  template <class T>
+  static void write_value(gpu& ex, T value, T* place) {
+    on_gpu::fill(ex, place, 1, value);
+  }
+
+  static void read_bytes(gpu& ex, const void* from, std::size_t bytes, void* to) {
+    const device_guard guard(ex.space().ordinal);
+    require_not_capturing(ex.stream(), "wait for a result");
+    if (bytes > 0) {
+      check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, ex.stream()), "copy");
+    }
+    ex.wait();
+  }
+
+  template <class Step>
+  static void for_each(gpu& ex, std::int64_t count, std::int64_t /*cost*/, const Step& step) {
+    launch_each(ex, count, step);
+  }
+
+  template <class Check>
+  static void require_none(gpu& ex, std::int64_t count, const Check& check) {
+    launch_each(ex, count, note_if_bad<Check>{check, fault_sink(ex)});
+    commit_fault<decltype(check.report(0))>(ex, check);
+  }
+
+  template <class Map, class... Views>
+  static void map_words(gpu& ex, Map map, const writable_mask_view<device>& out,
+                        const Views&... inputs) {
+    require_reachable(ex, out, inputs...);
+    launch_each(ex, word_count(out.size()),
+                map_word<Map, sizeof...(Views)>{map, {inputs...}, out.words(), out.size()});
+  }
+
+  template <class Term, class... Views>
+  static std::uint64_t sum_words(gpu& ex, Term term, const Views&... inputs) {
+    require_reachable(ex, inputs...);
+    const word_term<Term, sizeof...(Views)> terms{term, {inputs...}};
+    const std::int64_t words = word_count(terms.inputs.masks[0].size());
+    const device_guard guard(ex.space().ordinal);
+    require_not_capturing(ex.stream(), "wait for a result");
+    scratch_scope scope(ex);
+    auto* const sum = scope.take<std::uint64_t>(1);
+    std::size_t bytes = 0;
+    check_cuda(enqueue_sum(ex.stream(), nullptr, bytes, words, terms, sum), "plan a sum");
+    void* const room = scope.take<std::byte>(static_cast<std::int64_t>(bytes) + 1);
+    check_cuda(enqueue_sum(ex.stream(), room, bytes, words, terms, sum), "launch a sum");
+    std::uint64_t result = 0;
+    read_bytes(ex, sum, sizeof result, &result);
+    return result;
+  }
+
+  template <class Element>
+  static void apply(gpu& ex, const masked_input<device>& in, const any_view<device>& out) {
+    require_reachable(ex, in.values, out);
+    state_of(ex).require_pointer(out.size() > 0 ? in.kept : nullptr);
+    visit_dtype<Element>(out.dtype(), [&]<class T>(T /*unused*/) {
+      launch_each(ex, ceil_div(out.size(), 8),
+                  apply_piece<bits_of<T>>{
+                      {in.values.data(), in.values}, {out.data(), out}, in.kept, out.size()});
+    });
+  }
+
+  template <class Bits>
+  static void pack_flags(gpu& ex, const void* data, const layout& view, Bits significant,
+                         const writable_mask_view<device>& out) {
+    require_reachable(ex, out);
+    launch_each(ex, word_count(out.size()) * 8,
+                pack_piece<Bits>{{data, view}, significant, out.words(), out.size()});
+  }
+
+  template <class Bits>
+  static void unpack_flags(gpu& ex, const mask_view<device>& bits, Bits one, void* data,
+                           const layout& view) {
+    require_reachable(ex, bits);
+    launch_each(ex, bits.byte_count(),
+                unpack_piece<Bits>{bits.data(), one, {data, view}, bits.size()});
+  }
+
+  template <class PairAt>
+  static void find_kept_units(gpu& ex, std::int64_t tensors, const PairAt& pair_at) {
+    scratch_scope scope(ex);
+    const auto jobs = unit_bits_jobs(ex, scope, tensors, pair_at);
+    launch_tasks(ex, jobs, clear_unit_bits{});
+    launch_tasks(ex, jobs, mark_kept_units{});
+  }
+
+  template <class PairAt>
+  static void spread_units(gpu& ex, std::int64_t tensors, const PairAt& pair_at, bool intersect) {
+    scratch_scope scope(ex);
+    launch_tasks(ex, unit_bits_jobs(ex, scope, tensors, pair_at), spread_unit_word{intersect});
+  }
+
+  template <class FieldAt>
+  static void select_lowest(gpu& ex, std::int64_t tensors, const FieldAt& field_at,
+                            const selection_bits* bits, std::int64_t k) {
+    with_gpu_key(tensors, field_at, [&]<class Key>(Key /*unused*/) {
+      using source = source_for<Key, FieldAt>;
+      scratch_scope scope(ex);
+      job_list<source> sources(scope, tensors);
+      std::int64_t units = 0;
+      lower<Key>(ex, scope, tensors, field_at, bits, [&](const source& one) {
+        sources.add(one);
+        units += one.size;
+      });
+      if (units > 0) {
+        select_lowest_units(ex, sources.upload(ex), units, k);
+      }
+    });
+  }
+
+  template <class Field>
+  static void select_in_rows(gpu& ex, const Field& field, const selection_bits& bits,
+                             const axis_split& rows, std::int64_t k) {
+    if (rows.extent == 1) {
+      return select_lowest(ex, 1, only<Field>{field}, &bits, k);
+    }
+    with_source(ex, field, bits, [&](const auto& source) {
+      if (rows.outer * rows.inner <= most_rivals) {
+        select_by_counting(ex, source, rows, k, 0);
+      } else {
+        select_in_long_rows(ex, source, rows, k);
+      }
+      commit_fault<nan_score>(ex, nan_at_index{});
+    });
+  }
+
+  template <class Field>
+  static void select_in_groups(gpu& ex, const Field& field, const selection_bits& bits,
+                               const axis_split& along, int n, int m) {
+    with_source(ex, field, bits, [&](const auto& source) {
+      select_by_counting(ex, source, along, n, m);
+      commit_fault<nan_score>(ex, nan_at_index{});
+    });
+  }
+
+  template <class Field>
+  static void write_scores(gpu& ex, const Field& field, const any_view<device>& out) {
+    with_source<std::int64_t>(ex, field, {.units = out.size()}, [&]<class S>(const S& source) {
+      launch_each(ex, out.size(), store_score<S>{source, operand(ex, out), false});
+    });
+  }
+
+  template <class Field>
+  static void add_scores(gpu& ex, const Field& field, const any_view<device>& sums) {
+    with_source<std::int64_t>(ex, field, {.units = sums.size()}, [&]<class S>(const S& source) {
+      const operand out(ex, sums);
+      launch_each(ex, sums.size(), note_if_bad<score_is_nan<S>>{{source}, fault_sink(ex)});
+      commit_fault<nan_score>(ex, nan_at_index{});
+      launch_each(ex, sums.size(), store_score<S>{source, out, true});
+    });
+  }
+
+  template <class Rule, class... Others>
+  static void map_rule(gpu& ex, const Rule& rule, const scaled_units& scales,
+                       const any_view<device>& out, const masked_input<device>& in,
+                       const Others&... others) {
+    with_real(out, [&]<class Real>(Real /*unused*/) {
+      using bound = bound_rule<Real, Rule, 1 + sizeof...(Others)>;
+      launch_each(ex, ceil_div(out.size(), 8),
+                  map_piece<bound>{{ex, rule, in, others...}, {ex, scales}, {ex, out}, out.size()});
+    });
+  }
+
+  template <class Rule>
+  static void sum_rule(gpu& ex, const Rule& rule, const scaled_units& scales,
+                       const masked_input<device>& in, const any_view<device>& other,
+                       double* sums) {
+    with_real(other, [&]<class Real>(Real /*unused*/) {
+      using fold = rule_fold<bound_rule<Real, Rule, 2>>;
+      fold_units(ex, fold{{sums}, {ex, rule, in, other}, scales.columns}, scales.units);
+    });
+  }
+
+  template <class Rule, class Missing>
+  static void encode(gpu& ex, const Rule& rule, const scaled_units& scales,
+                     const masked_input<device>& in, std::byte* codes, const Missing& missing) {
+    const std::int64_t size = in.values.size();
+    with_real(in.values, [&]<class Real>(Real /*unused*/) {
+      launch_each(ex, ceil_div(size, 8),
+                  encode_piece<bound_rule<Real, Rule, 1>>{
+                      {ex, rule, in}, {ex, scales}, {codes, rule.format.bits}, size, fault_sink(ex)});
+      commit_fault<decltype(missing.report(0))>(ex, missing);
+    });
+  }
+
+  template <class Rule>
+  static void decode(gpu& ex, const Rule& rule, const scaled_units& scales, const std::byte* codes,
+                     const any_view<device>& out) {
+    const packed_octets packed{const_cast<std::byte*>(codes), rule.format.bits};
+    with_real(out, [&]<class Real>(Real /*unused*/) {
+      launch_each(ex, ceil_div(out.size(), 8),
+                  decode_piece<Real, Rule>{rule, {ex, scales}, packed, {ex, out}, out.size()});
+    });
+  }
+
+  template <class Range>
+  static void find_widest(gpu& ex, const Range* ranges, std::int64_t count, Range* whole) {
+    write_value(ex, Range{0, 0}, whole);
+    launch_each(ex, count, widen_to_magnitude{ranges, whole});
+  }
+
+  template <class Space>
+  static void find_ranges(gpu& ex, const masked_input<Space>& in, const tiling& units,
+                          value_range* ranges, std::int64_t* non_finite) {
+    write_value(ex, std::int64_t{0}, non_finite);
+    fold_units(ex, range_fold{{ex, in}, ranges, reinterpret_cast<std::uint64_t*>(non_finite)},
+               units);
+  }
+
+  template <class Cover>
+  static void count_bins(gpu& ex, const masked_input<device>& in, const tiling& units,
+                         const Cover& cover, const value_range* ranges, int bins,
+                         std::int64_t* counts) {
+    const count_unit_parts counting = plan_counting(ex, in, units, ranges, bins, counts);
+    launch_each(ex, units.grid().size(), cover);
+    launch(ex, blocks_for(ex, units.grid().size() * counting.parts), counting);
+  }
+
+  template <class User>
+  static void for_each_sample(gpu& ex, const masked_input<device>& in, const tiling& units,
+                              const User& use) {
+    const unit_geometry geometry(units);
+    const std::int64_t workers =
+        std::clamp<std::int64_t>((1 << 21) / geometry.unit_size(), 1, geometry.units());
+    scratch_scope scope(ex);
+    auto* const values = scope.take<float>(workers * geometry.unit_size());
+    launch_each(ex, workers, sample_units<User>{{ex, in}, geometry, use, values, workers});
+  }
+};
+
+}  // namespace on_gpu
+
+template <>
+struct backend<gpu> : on_gpu::primitives {};
+
+}  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <thrust/iterator/counting_iterator.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cub/device/device_reduce.cuh>
+#include <cuda/std/functional>
+
+#include "secateur/gpu/block.cuh"
+
+// All that launch code may ask of the device beyond the runtime's C functions.
+
+namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE::on_gpu {
+
+// Without a least number of blocks, ptxas spills registers to fit more of them.
+template <class Kernel>
+__global__ void __launch_bounds__(block_size, 2) run_kernel(const __grid_constant__ Kernel kernel) {
+  kernel();
+}
+
+/// Queues `kernel()` for every thread of `blocks` blocks.
+template <class Kernel>
+cudaError_t enqueue(cudaStream_t stream, int blocks, Kernel kernel) {
+  void* arguments[] = {&kernel};
+  return cudaLaunchKernel(reinterpret_cast<const void*>(&run_kernel<Kernel>), dim3(blocks),
+                          dim3(block_size), arguments, 0, stream);
+}
+
+/// Queues the sum of `term(i)` for i below `count`. With null `scratch` it only sets `bytes`.
+template <class Term>
+cudaError_t enqueue_sum(cudaStream_t stream, void* scratch, std::size_t& bytes, std::int64_t count,
+                        const Term& term, std::uint64_t* sum) {
+  return cub::DeviceReduce::TransformReduce(
+      scratch, bytes, thrust::counting_iterator<std::int64_t>(0), sum, count,
+      ::cuda::std::plus<std::uint64_t>{}, term, std::uint64_t{0}, stream);
+}
+
+}  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE::on_gpu

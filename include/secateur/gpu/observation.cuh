@@ -1,0 +1,174 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "secateur/core/range.hpp"
+#include "secateur/gpu/operand.cuh"
+#include "secateur/gpu/unit_folds.cuh"
+#include "secateur/mask/masked.hpp"
+
+// What observers learn of a batch: ranges, histograms, and the values of small units.
+
+namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE::on_gpu {
+
+class observed_input {
+ public:
+  struct values {
+    octet<float> all;
+    std::uint32_t usable;  ///< The lanes that are kept and finite.
+    int non_finite;
+  };
+
+  observed_input(gpu& ex, const masked_input<device>& in) : input_(ex, in.values), kept_(in.kept) {
+    state_of(ex).require_pointer(kept_);
+  }
+
+  [[nodiscard]] SECATEUR_DEVICE values read(piece part) const {
+    const octet<float> all = input_.read<float>(part);
+    const std::uint32_t kept = kept_lanes(kept_, part);
+    const std::uint32_t finite = lanes_where([&](int j) { return is_finite(all.lane[j]); });
+    return {all, kept & finite, count_ones(kept & ~finite)};
+  }
+
+  /// Calls `use(value)` for each usable one, in order.
+  template <class User>
+  SECATEUR_DEVICE void for_each_value(piece part, const User& use) const {
+    const values found = read(part);
+    unrolled<8>([&](int j) {
+      if (has_lane(found.usable, j)) {
+        use(found.all.lane[j]);
+      }
+    });
+  }
+
+ private:
+  operand input_;
+  const std::uint8_t* kept_;
+};
+
+struct range_fold {
+  using value_type = value_range;
+
+  observed_input input;
+  value_range* ranges;
+  std::uint64_t* non_finite;
+
+  SECATEUR_DEVICE static value_range join(value_range a, value_range b) { return a.joined(b); }
+
+  [[nodiscard]] SECATEUR_DEVICE value_range add(value_range range, std::int64_t /*unit*/,
+                                                piece part) const {
+    const observed_input::values found = input.read(part);
+    if (found.non_finite > 0) {
+      atomic_add(non_finite, found.non_finite);
+    }
+    const value_range none;
+    const octet<float> lows = keep_lanes(found.all, found.usable, none.low);
+    const octet<float> highs = keep_lanes(found.all, found.usable, none.high);
+    unrolled<8>([&](int j) { range = range.joined({lows.lane[j], highs.lane[j]}); });
+    return range;
+  }
+
+  SECATEUR_DEVICE void finish(std::int64_t unit, value_range range) const {
+    ranges[unit] = {range.low + 0.0F, range.high + 0.0F};
+  }
+};
+
+/// Magnitudes order as their bits do.
+struct widen_to_magnitude {
+  const value_range* ranges;
+  value_range* whole;
+
+  SECATEUR_DEVICE void operator()(std::int64_t i) const {
+    auto* const high = reinterpret_cast<std::uint32_t*>(&whole->high);
+    const auto bits = bit_cast<std::uint32_t>(magnitude{}(ranges[i].magnitude()));
+    if (atomic_read(high) < bits) {
+      atomic_max(high, bits);
+    }
+  }
+};
+
+/// A block counts one part of one unit, in shared memory if that is worth clearing and adding.
+struct count_unit_parts {
+  static constexpr int shared_bins = 8192;
+
+  observed_input input;
+  unit_geometry geometry;
+  const value_range* ranges;
+  std::uint64_t* counts;
+  int bins;
+  std::int64_t parts;
+  std::int64_t pieces_in_part;
+
+  struct storage {
+    std::uint32_t counts[shared_bins];
+  };
+
+  SECATEUR_DEVICE void operator()() const {
+    std::uint32_t* const own = block::shared<storage>().counts;
+    const int cached = 2 * bins <= shared_bins && pieces_in_part >= bins / 4 ? 2 * bins : 0;
+    for (auto task = block::index(); task < geometry.units() * parts; task += block::count()) {
+      const std::int64_t unit = task / parts;
+      const std::int64_t first = task % parts * pieces_in_part;
+      const std::int64_t end = at_most(first + pieces_in_part, geometry.pieces());
+      const float per_width = 1 / power_of_two(bin_exponent(ranges[unit], bins));
+      std::uint64_t* const total = counts + unit * 2 * bins;
+      for (int bin = block::rank(); bin < cached; bin += block_size) {
+        own[bin] = 0;
+      }
+      block::barrier();
+      for (std::int64_t number = first + block::rank(); number < end; number += block_size) {
+        input.for_each_value(geometry.piece_of(unit, number), [&](float value) {
+          const int bin = bins + bin_of(value, per_width, bins);
+          if (cached > 0) {
+            atomic_add(own + bin, 1);
+          } else {
+            atomic_add(total + bin, 1);
+          }
+        });
+      }
+      block::barrier();
+      for (int bin = block::rank(); bin < cached; bin += block_size) {
+        if (own[bin] != 0) {
+          atomic_add(total + bin, own[bin]);
+        }
+      }
+    }
+  }
+};
+
+inline count_unit_parts plan_counting(gpu& ex, const masked_input<device>& in, const tiling& units,
+                                      const value_range* ranges, int bins, std::int64_t* counts) {
+  constexpr std::int64_t blocks_to_fill_a_gpu = 1024;
+  constexpr std::int64_t pieces_in_32_bits = 1 << 28;
+  const unit_geometry geometry(units);
+  const std::int64_t parts =
+      std::max(std::min(blocks_to_fill_a_gpu / geometry.units(), geometry.pieces() / 512),
+               ceil_div(geometry.pieces(), pieces_in_32_bits));
+  return {observed_input(ex, in), geometry, ranges, reinterpret_cast<std::uint64_t*>(counts), bins,
+          parts, ceil_div(geometry.pieces(), parts)};
+}
+
+/// A thread copies the values of one unit after another to its own stretch of scratch.
+template <class User>
+struct sample_units {
+  observed_input input;
+  unit_geometry geometry;
+  User use;
+  float* scratch;
+  std::int64_t workers;
+
+  SECATEUR_DEVICE void operator()(std::int64_t worker) const {
+    float* const values = scratch + worker * geometry.unit_size();
+    for (std::int64_t unit = worker; unit < geometry.units(); unit += workers) {
+      std::int64_t count = 0;
+      for (std::int64_t number = 0; number < geometry.pieces(); ++number) {
+        input.for_each_value(geometry.piece_of(unit, number),
+                             [&](float value) { values[count++] = value; });
+      }
+      use(unit, values, count);
+    }
+  }
+};
+
+}  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE::on_gpu
