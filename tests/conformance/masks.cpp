@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <memory>
 #include <set>
 
 #include <secateur/secateur.hpp>
@@ -28,8 +27,8 @@ void for_random_shapes(std::uint64_t seed, const Body& body) {
 }
 
 /// Exactly the bytes of numpy.packbits, but with the padding set, which no call may look at.
-std::vector<std::uint8_t> packed(const flags& kept) {
-  std::vector<std::uint8_t> bytes((kept.size() + 7) / 8, 0xff);
+shared_vector<std::uint8_t> packed(const flags& kept) {
+  shared_vector<std::uint8_t> bytes((kept.size() + 7) / 8, 0xff);
   for (std::size_t i = 0; i < kept.size(); ++i) {
     bytes[i / 8] ^= static_cast<std::uint8_t>((kept[i] ? 0U : 1U) << i % 8);
   }
@@ -37,11 +36,11 @@ std::vector<std::uint8_t> packed(const flags& kept) {
 }
 
 TEST_CASE("counting and logic agree with a vector of bools") {
-  for_random_shapes(100, [](sec::cpu& ex, random& source, const extents& shape) {
+  for_random_shapes(100, [](executor& ex, random& source, const extents& shape) {
     const flags a = any_flags(source, product(shape));
     const flags b = any_flags(source, product(shape));
-    const std::vector<std::uint8_t> a_bytes = packed(a);
-    const sec::mask_view left{a_bytes.data(), a_bytes.size(), shape};
+    const shared_vector<std::uint8_t> a_bytes = packed(a);
+    const sec::mask_view<space> left{a_bytes.data(), a_bytes.size(), shape};
     guarded_mask right(shape, b);
     const auto combined = [&](auto operation) {
       flags result(a.size());
@@ -52,25 +51,28 @@ TEST_CASE("counting and logic agree with a vector of bools") {
     CHECK(sec::count_pruned(ex, left) == std::count(a.begin(), a.end(), false));
     CHECK(sec::equal(ex, left, right.view()) == (a == b));
     CHECK((sec::hash(ex, left) == sec::hash(ex, right.view())) == (a == b));
-    CHECK(to_flags(sec::mask_or(ex, left, right.view()).view()) == combined(std::logical_or{}));
+    CHECK(flags_of(sec::mask_or(ex, left, right.view())) == combined(std::logical_or{}));
 
     const sec::mask copy{ex, left};
     CHECK(sec::equal(ex, copy, left));
+    CHECK(sec::hash(ex, copy) == sec::hash(host_executor(), on_host(copy)));
     CHECK(sec::hash(ex, copy) == sec::hash(executors()[0].ex, left));
-    CHECK(sec::mask_or(ex, copy, sec::mask_not(ex, left)) == sec::mask{ex, shape});
+    CHECK(on_host(sec::mask_or(ex, copy, sec::mask_not(ex, left))) == on_host(sec::mask{ex, shape}));
 
     sec::mask_and(ex, left, right.view(), right.view());
+ex.wait();
     CHECK(right.read() == combined(std::logical_and{}));
     sec::mask_not(ex, right.view(), right.view());
+ex.wait();
     CHECK(right.read() == combined(std::not_fn(std::logical_and{})));
   });
 }
 
 TEST_CASE("kept channels are those with any kept element") {
-  for_random_shapes(200, [](sec::cpu& ex, random& source, const extents& shape) {
+  for_random_shapes(200, [](executor& ex, random& source, const extents& shape) {
     const flags kept = any_flags(source, product(shape));
-    const std::vector<std::uint8_t> bytes = packed(kept);
-    const sec::mask_view bits{bytes.data(), bytes.size(), shape};
+    const shared_vector<std::uint8_t> bytes = packed(kept);
+    const sec::mask_view<space> bits{bytes.data(), bytes.size(), shape};
     for (int axis = 0; axis < std::ssize(shape); ++axis) {
       const unit_map units(shape, {.axis = axis});
       std::set<std::int64_t> expected;
@@ -87,7 +89,7 @@ TEST_CASE("kept channels are those with any kept element") {
 }
 
 TEST_CASE("apply writes +0 over anything, copies the rest, and touches no gap") {
-  for_random_shapes(300, [](sec::cpu& ex, random& source, const extents& shape) {
+  for_random_shapes(300, [](executor& ex, random& source, const extents& shape) {
     const sec::dtype type = any_dtype(source);
     std::vector<double> values = draw(source, distribution::gaussian, shape, type);
     for (double& value : values) {
@@ -103,17 +105,19 @@ TEST_CASE("apply writes +0 over anything, copies the rest, and touches no gap") 
       expected_in.set(i, kept[i] ? values[i] : 0.0);
       expected_out.set(i, kept[i] ? values[i] : 0.0);
     }
-    const std::vector<std::uint8_t> bytes = packed(kept);
-    const sec::mask_view bits{bytes.data(), bytes.size(), shape};
+    const shared_vector<std::uint8_t> bytes = packed(kept);
+    const sec::mask_view<space> bits{bytes.data(), bytes.size(), shape};
     sec::apply(ex, bits, std::as_const(in).view(), out.view());
+ex.wait();
     CHECK((out.storage() == expected_out.storage()));
     sec::apply(ex, bits, in.view());
+ex.wait();
     CHECK((in.storage() == expected_in.storage()));
   });
 }
 
 TEST_CASE("masks convert to and from floating, bool and integer tensors") {
-  for_random_shapes(400, [](sec::cpu& ex, random& source, const extents& shape) {
+  for_random_shapes(400, [](executor& ex, random& source, const extents& shape) {
     const flags kept = any_flags(source, product(shape));
     std::vector<double> values;
     for (const bool one : kept) {
@@ -122,17 +126,20 @@ TEST_CASE("masks convert to and from floating, bool and integer tensors") {
     tensor floats(values, shape, any_dtype(source), any_arrangement(source), source);
     guarded_mask bits(shape);
     sec::to_mask(ex, floats.view(), bits.view());
+ex.wait();
     CHECK(bits.read() == kept);
     sec::to_tensor(ex, bits.view(), floats.view());
+ex.wait();
     CHECK(same_bits(floats.values(), {kept.begin(), kept.end()}));
 
     const auto round_trip = [&]<class T>(T /*unused*/) {
-      const auto data = std::make_unique<T[]>(kept.size());
-      const sec::tensor_view view{data.get(), shape};
+      shared_vector<std::byte> data(kept.size() * sizeof(T));
+      const sec::tensor_view view{space{}, reinterpret_cast<T*>(data.data()), shape};
       sec::to_tensor(ex, bits.view(), view);
-      CHECK(std::equal(kept.begin(), kept.end(), data.get(),
+ex.wait();
+      CHECK(std::equal(kept.begin(), kept.end(), view.data(),
                        [](bool one, T stored) { return stored == static_cast<T>(one); }));
-      CHECK(to_flags(sec::to_mask(ex, view).view()) == kept);
+      CHECK(flags_of(sec::to_mask(ex, view)) == kept);
     };
     round_trip(bool{});
     round_trip(std::int64_t{});

@@ -68,7 +68,7 @@ struct stream {
   }
 
   template <class Policy>
-  sec::observer<Policy> observed(sec::cpu& ex, Policy policy, std::initializer_list<int> order) {
+  sec::observer<Policy, space> observed(executor& ex, Policy policy, std::initializer_list<int> order) {
     sec::observer result{ex, policy, grid, unit.given, shape};
     for (const int i : order) {
       const sec::masked input{batches[i].values.view(), batches[i].bits.view()};
@@ -82,8 +82,9 @@ struct stream {
   }
 
   /// Whether the parameters are those of these ranges.
-  [[nodiscard]] bool fit(const sec::quant_params<>& params,
+  [[nodiscard]] bool fit(const sec::quant_params<space>& chosen,
                          const std::vector<sec::value_range>& ranges, float largest) const {
+    const sec::quant_params<> params = on_host(chosen);
     for (std::int64_t i = 0; i < std::ssize(ranges); ++i) {
       const reference_scale right = reference_fit(grid, ranges[i].low, ranges[i].high, largest);
       if (params.scales()[i] != right.scale || params.zero_points()[i] != right.zero_point ||
@@ -110,13 +111,15 @@ float largest_in(const std::vector<sec::value_range>& ranges) {
   return largest;
 }
 
-template <class T>
-std::vector<T> copy_of(const sec::tensor_view<const T>& view) {
-  return {view.data(), view.data() + view.size()};
+template <class Policy>
+std::vector<std::int64_t> counts_in(const sec::observer<Policy, space>& watcher) {
+  const auto copy = on_host(watcher);
+  const auto counts = copy.state(host_executor()).counts;
+  return {counts.data(), counts.data() + counts.size()};
 }
 
 template <class Policy>
-bool has_ranges(sec::cpu& ex, const sec::observer<Policy>& watcher,
+bool has_ranges(executor& ex, const sec::observer<Policy, space>& watcher,
                 const std::vector<sec::value_range>& ranges) {
   for (std::int64_t i = 0; i < std::ssize(ranges); ++i) {
     if (watcher.range(ex, i) != ranges[i]) {
@@ -215,8 +218,8 @@ TEST_CASE("histograms are exact, whatever the order of batches and merges") {
       auto merged = data.observed(ex, policy, {});
       merged.restore(ex, data.observed(ex, policy, {1}).state(ex));
       merged.merge(ex, data.observed(ex, policy, {2, 0}));
-      CHECK((copy_of(in_order.state(ex).counts) == expected));
-      CHECK((copy_of(merged.state(ex).counts) == expected));
+      CHECK((counts_in(in_order) == expected));
+      CHECK((counts_in(merged) == expected));
       CHECK(merged.non_finite(ex) == data.non_finite);
     }
   });
@@ -283,11 +286,12 @@ sample calibration_data(random& source, int kind, std::size_t size) {
 template <class Policy>
 reference_scale chosen_by(Policy policy, const sec::any_grid& grid, const sec::unit& by,
                           const sample& values) {
+  shared_vector<float> shared(values.begin(), values.end());
   std::vector<reference_scale> found;
   for (auto& [name, ex] : executors()) {
     INFO(name);
     const auto params =
-        sec::choose_params(ex, sec::tensor_view{values.data(), {values.size()}}, grid, by, policy);
+        on_host(sec::choose_params(ex, view_of(shared), grid, by, policy));
     found.push_back({params.scales()[0], params.zero_points()[0], params.tensor_scale()[0]});
     CHECK(found.back().scale == found[0].scale);
     CHECK(found.back().zero_point == found[0].zero_point);

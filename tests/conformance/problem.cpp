@@ -13,7 +13,7 @@ namespace {
 
 struct difference {
   template <class Real>
-  Real operator()(Real weight, Real gradient) const {
+  SECATEUR_HD Real operator()(Real weight, Real gradient) const {
     return weight - gradient;
   }
 };
@@ -66,7 +66,7 @@ void with_criterion(method by, const User& use) {
 }
 
 template <class Criteria, class Budget, class Masks>
-void run(sec::cpu& ex, bool tighten, const Criteria& by, const Budget& goal, Masks& masks) {
+void run(executor& ex, bool tighten, const Criteria& by, const Budget& goal, Masks& masks) {
   if (tighten) {
     sec::tighten(ex, by, goal, masks);
   } else {
@@ -83,9 +83,9 @@ sec::unit to_unit(const unit_choice& unit) {
   return unit.block.empty() ? sec::unit{} : sec::blocks{unit.block};
 }
 
-std::vector<flags> solve(sec::cpu& ex, const problem& task) {
+std::vector<flags> solve(executor& ex, const problem& task) {
   std::deque<guarded_mask> masks;
-  std::vector<sec::writable_mask_view<>> views;
+  std::vector<sec::writable_mask_view<space>> views;
   for (const layer& one : task.layers) {
     masks.push_back(task.tighten ? guarded_mask(one.weight.shape(), one.kept)
                                  : guarded_mask(one.weight.shape()));
@@ -103,6 +103,7 @@ std::vector<flags> solve(sec::cpu& ex, const problem& task) {
           }
         },
         task.goal);
+    ex.wait();
   });
   std::vector<flags> result;
   std::transform(masks.begin(), masks.end(), std::back_inserter(result),
@@ -110,7 +111,7 @@ std::vector<flags> solve(sec::cpu& ex, const problem& task) {
   return result;
 }
 
-std::vector<double> read_scores(sec::cpu& ex, method by, const layer& one) {
+std::vector<double> read_scores(executor& ex, method by, const layer& one) {
   std::vector<double> result;
   with_criterion(by, [&](const auto& make) { result = sec::scores(ex, make(one)); });
   return result;

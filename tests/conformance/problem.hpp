@@ -6,10 +6,9 @@
 #include <vector>
 
 #include <secateur/core/unit.hpp>
-#include <secateur/cpu/executor.hpp>
 #include <secateur/prune/budgets.hpp>
 
-#include "support/tensor.hpp"
+#include "support/executors.hpp"
 
 // A pruning problem as plain data, which the library and the oracle each solve in their own way.
 
@@ -51,8 +50,8 @@ struct problem {
 };
 
 /// One mask for each layer.
-std::vector<flags> solve(sec::cpu& ex, const problem& task);
-std::vector<double> read_scores(sec::cpu& ex, method by, const layer& one);
+std::vector<flags> solve(executor& ex, const problem& task);
+std::vector<double> read_scores(executor& ex, method by, const layer& one);
 
 sec::unit to_unit(const unit_choice& unit);
 

@@ -56,7 +56,7 @@ struct quant_case {
     return out;
   }
 
-  sec::quant_params<> params(sec::cpu& ex) const {
+  sec::quant_params<space> params(executor& ex) const {
     std::vector<double> steps;
     std::vector<double> zero_points;
     for (const reference_scale& one : scales) {
@@ -116,9 +116,9 @@ bool same_tensor(tensor actual, const tensor& expected) {
   return same && actual.storage() == expected.storage();
 }
 
-std::vector<std::uint8_t> packed_codes(const quant_case& one) {
+shared_vector<std::uint8_t> packed_codes(const quant_case& one) {
   const std::size_t bits = one.grid.bits();
-  std::vector<std::uint8_t> bytes((one.expected.size() * bits + 7) / 8);
+  shared_vector<std::uint8_t> bytes((one.expected.size() * bits + 7) / 8);
   for (std::size_t bit = 0; bit < one.expected.size() * bits; ++bit) {
     bytes[bit / 8] |= (one.expected[bit / bits].code >> bit % bits & 1U) << bit % 8;
   }
@@ -137,8 +137,10 @@ TEST_CASE("fake quantization equals the oracle on and next to ties, in place or 
       tensor out = blank;
       one.with_input(in, [&, &ex = ex](const auto& input) {
         sec::fake_quantize(ex, input, params, out.view());
+        ex.wait();
         CHECK((in.storage() == one.in.storage()));
         sec::fake_quantize(ex, input, params);
+ex.wait();
       });
       CHECK(same_tensor(out, expected));
       CHECK(same_tensor(in, expected_in_place));
@@ -148,7 +150,7 @@ TEST_CASE("fake quantization equals the oracle on and next to ties, in place or 
 
 TEST_CASE("the element functions give the bits of the library's calls") {
   for_random_cases(2000, 100, true, [](random& /*source*/, quant_case& one) {
-    const auto params = one.params(executors()[0].ex);
+    const auto params = on_host(one.params(executors()[0].ex));
     const std::vector<double> values = one.in.values();
     const std::vector<double> expected = one.quantized_into(one.in).values();
     std::int64_t wrong = 0;
@@ -190,6 +192,7 @@ TEST_CASE("the straight-through gradient is +0 where the input is clamped, NaN o
       one.with_input(one.in, [&, &ex = ex](const auto& input) {
         sec::fake_quantize_backward(ex, input, gradient.view(), one.params(ex), out.view());
         sec::fake_quantize_backward(ex, input, reused.view(), one.params(ex), reused.view());
+ex.wait();
       });
       CHECK(same_tensor(out, expected));
       CHECK(same_bits(reused.values(), expected.values()));
@@ -218,15 +221,17 @@ TEST_CASE("learned scales and zero points get LSQ's gradients, the same on every
     std::vector<double> first;
     for (auto& [name, ex] : executors()) {
       INFO(name);
-      std::vector<double> found(2 * units, 7);
+      shared_vector<double> found(2 * units, 7);
       one.with_input(one.in, [&, &ex = ex](const auto& input) {
         sec::scale_gradient(ex, input, gradient.view(), one.params(ex),
-                            sec::tensor_view{found.data(), one.unit.map.grid}, 0.25);
+                            sec::tensor_view{space{}, found.data(), one.unit.map.grid}, 0.25);
         sec::zero_point_gradient(ex, input, gradient.view(), one.params(ex),
-                                 sec::tensor_view{found.data() + units, one.unit.map.grid}, 0.25);
+                                 sec::tensor_view{space{}, found.data() + units, one.unit.map.grid}, 0.25);
       });
-      first = first.empty() ? found : first;
-      CHECK(same_bits(found, first));
+      ex.wait();
+      const std::vector<double> all(found.begin(), found.end());
+      first = first.empty() ? all : first;
+      CHECK(same_bits(all, first));
     }
     std::int64_t wrong = 0;
     for (std::int64_t i = 0; i < 2 * units; ++i) {
@@ -238,13 +243,13 @@ TEST_CASE("learned scales and zero points get LSQ's gradients, the same on every
 
 TEST_CASE("conversion packs the oracle's codes, and dequantizes to the fake-quantized bits") {
   for_random_cases(5000, 200, false, [](random& source, quant_case& one) {
-    const std::vector<std::uint8_t> codes = packed_codes(one);
+    const shared_vector<std::uint8_t> codes = packed_codes(one);
     const tensor blank = one.filled(source);
     const tensor expected = one.quantized_into(blank);
     for (auto& [name, ex] : executors()) {
       INFO(name);
-      std::vector<std::uint8_t> own(codes.size(), 0xa5);
-      const sec::tensor_view own_view{own.data(), {own.size()}};
+      shared_vector<std::uint8_t> own(codes.size(), 0xa5);
+      const sec::tensor_view own_view = view_of(own);
       tensor out = blank;
       tensor from_own = blank;
       one.with_input(one.in, [&, &ex = ex](const auto& input) {
@@ -252,6 +257,7 @@ TEST_CASE("conversion packs the oracle's codes, and dequantizes to the fake-quan
         sec::dequantize(ex, sec::convert(ex, input, one.params(ex)), out.view());
       });
       sec::dequantize(ex, own_view, one.params(ex), from_own.view());
+ex.wait();
       CHECK((own == codes));
       CHECK((out.storage() == expected.storage()));
       CHECK((from_own.storage() == expected.storage()));
@@ -269,10 +275,11 @@ TEST_CASE("conversion names the first NaN, unless the grid has a code for it") {
         if (nan == one.expected.end() || (!one.grid.is_integer() && one.grid.bits() == 8)) {
           tensor out = one.in;
           sec::dequantize(ex, sec::convert(ex, input, one.params(ex)), out.view());
+ex.wait();
           CHECK(same_tensor(out, one.quantized_into(one.in)));
         } else {
           CHECK_ERROR("index " + std::to_string(nan - one.expected.begin()) + " is NaN",
-                      sec::convert(ex, input, one.params(ex)));
+(static_cast<void>(sec::convert(ex, input, one.params(ex))), ex.wait()));
         }
       });
     }

@@ -151,13 +151,13 @@ TEST_CASE("a sample that misses changes the path but not the mask") {
   const layer one = make_layer(source, {50000}, {}, sec::dtype::float32, distribution::gaussian);
   for (named_executor& named : executors()) {
     INFO(named.name);
-    const std::int64_t& fallbacks = sec::detail::cpu_access::state(named.ex).fallbacks;
-    const std::int64_t before = fallbacks;
+    const std::int64_t fallbacks = fallbacks_in(named.ex, [&] {
     for (const double share : {0.2, 0.4, 0.6, 0.8}) {
       const problem task{method::level, {one}, sec::sparsity{share}};
       CHECK(fault_in(task, solve(named.ex, task)) == "");
     }
-    CHECK((fallbacks > before) == named.name.ends_with("fallback"));
+    });
+    CHECK((fallbacks > 0) == named.name.ends_with("fallback"));
   }
 }
 

@@ -1,50 +1,27 @@
 #pragma once
 
-#include <string>
-#include <vector>
+// The conformance suite is built once for the CPU's executors and once for the GPU's.
 
-#include <secateur/cpu/executor.hpp>
+#ifdef SECATEUR_TEST_GPU
+#include "support/gpu_executors.hpp"
+#else
+#include "support/cpu_executors.hpp"
+#endif
+#include "support/tensor.hpp"
 
 namespace test {
 
-struct named_executor {
-  std::string name;
-  secateur::cpu ex;
-};
-
-/// Every supported instruction set in three ways: on one thread as shipped; on three threads with
-/// sizes so small that small inputs take the paths of large ones; and on a lent pool with a band so
-/// narrow that selection must fall back on counting.
-inline std::vector<named_executor>& executors() {
-  static std::vector<named_executor> all = [] {
-    using set = secateur::instruction_set;
-    using secateur::detail::cpu_access;
-    const auto backwards = [](int count, secateur::cpu_task task) {
-      while (count-- > 0) {
-        task(count);
-      }
-    };
-    std::vector<named_executor> made;
-    for (const set instructions : {set::portable, set::neon, set::avx2, set::avx512}) {
-      if (is_supported(instructions)) {
-        const std::string name = to_string(instructions);
-        made.push_back({name, secateur::cpu{{.threads = 1, .instructions = instructions}}});
-        made.push_back(
-            {name + " split", secateur::cpu{{.threads = 3, .instructions = instructions}}});
-        cpu_access::state(made.back().ex).tuning = {.task_elements = 64,
-                                                    .cached_keys = 128,
-                                                    .streamed_bytes = 0,
-                                                    .counted_in_32_bits = 100};
-        made.push_back(
-            {name + " fallback",
-             secateur::cpu{{.threads = 7, .instructions = instructions, .pool = backwards}}});
-        cpu_access::state(made.back().ex).tuning = {
-            .task_elements = 256, .cached_keys = 512, .spare_band = 0, .standard_errors = 0};
-      }
-    }
-    return made;
-  }();
-  return all;
+inline sec::cpu& host_executor() {
+  static sec::cpu only{{.threads = 1}};
+  return only;
 }
+
+/// A copy of a state object that the test can read.
+template <class State>
+auto on_host(const State& state) {
+  return state.to(host_executor());
+}
+
+inline flags flags_of(const sec::mask<space>& bits) { return to_flags(on_host(bits).view()); }
 
 }  // namespace test

@@ -152,7 +152,8 @@ void tensor::fill(const std::vector<double>& values, arrangement order, random* 
     step += reach + (scrambled && source->chance(0.3) ? 3 : 0);
   }
   const std::int64_t width = size_of(dtype_);
-  const std::int64_t shift = order == arrangement::unaligned ? 1 : 0;
+  const std::int64_t least_shift = std::is_same_v<space, sec::host> ? 1 : width;
+  const std::int64_t shift = order == arrangement::unaligned ? least_shift : 0;
   origin_ = origin_ * width + shift;
   storage_.assign(span * width + shift, std::byte{0xff});
 
@@ -189,8 +190,8 @@ std::vector<double> tensor::values() const {
   return result;
 }
 
-sec::any_view<> tensor::view() const { return {&storage_[origin_], dtype_, shape_, strides_}; }
-sec::any_view<> tensor::view() { return {&storage_[origin_], dtype_, shape_, strides_}; }
+sec::any_view<space> tensor::view() const { return {&storage_[origin_], dtype_, shape_, strides_}; }
+sec::any_view<space> tensor::view() { return {&storage_[origin_], dtype_, shape_, strides_}; }
 
 guarded_mask::guarded_mask(const extents& shape)
     : shape_(shape), words_((product(shape) + 63) / 64 + 2, guard) {}
@@ -202,7 +203,7 @@ guarded_mask::guarded_mask(const extents& shape, const flags& kept) : guarded_ma
   }
 }
 
-sec::writable_mask_view<> guarded_mask::view() {
+sec::writable_mask_view<space> guarded_mask::view() {
   return {&words_[1], (words_.size() - 2) * 8, shape_};
 }
 

@@ -9,6 +9,8 @@
 #include <secateur/core/any_view.hpp>
 #include <secateur/mask/mask_view.hpp>
 
+#include "support/memory.hpp"
+
 namespace test {
 
 namespace sec = secateur;
@@ -66,7 +68,8 @@ std::int64_t product(const extents& shape);
 std::vector<double> draw(random& source, distribution kind, const extents& shape, sec::dtype type);
 
 /// Values rounded to a dtype, in an allocation that ends where they do. A scrambled tensor has its
-/// axes permuted, reversed and spaced out, with NaNs in the gaps.
+/// axes permuted, reversed and spaced out, with NaNs in the gaps. An unaligned one is shifted by
+/// a byte, or for a GPU by an element.
 class tensor {
  public:
   tensor(const std::vector<double>& values, const extents& shape, sec::dtype type,
@@ -80,11 +83,11 @@ class tensor {
   [[nodiscard]] std::int64_t size() const { return std::ssize(places_); }
   /// In row-major order, read without the library's indexing.
   [[nodiscard]] std::vector<double> values() const;
-  [[nodiscard]] const std::vector<std::byte>& storage() const { return storage_; }
+  [[nodiscard]] const shared_vector<std::byte>& storage() const { return storage_; }
 
   void set(std::int64_t index, double value);
-  [[nodiscard]] sec::any_view<> view() const;
-  [[nodiscard]] sec::any_view<> view();
+  [[nodiscard]] sec::any_view<space> view() const;
+  [[nodiscard]] sec::any_view<space> view();
 
  private:
   void fill(const std::vector<double>& values, arrangement order, random* source);
@@ -92,7 +95,7 @@ class tensor {
   extents shape_;
   extents strides_;
   sec::dtype dtype_;
-  std::vector<std::byte> storage_;
+  shared_vector<std::byte> storage_;
   std::int64_t origin_ = 0;
   std::vector<std::int64_t> places_;
 };
@@ -103,14 +106,19 @@ class guarded_mask {
   explicit guarded_mask(const extents& shape);
   guarded_mask(const extents& shape, const flags& kept);
 
-  sec::writable_mask_view<> view();
+  sec::writable_mask_view<space> view();
   /// Also checks that the guards are whole and that the padding is 0.
   [[nodiscard]] flags read() const;
 
  private:
   extents shape_;
-  std::vector<std::uint64_t> words_;
+  shared_vector<std::uint64_t> words_;
 };
+
+template <class T>
+sec::tensor_view<T, space> view_of(shared_vector<T>& values) {
+  return {values.data(), {values.size()}};
+}
 
 flags to_flags(const sec::mask_view<>& bits);
 /// As "0011".

@@ -18,6 +18,8 @@ class buffer;
 template <>
 class buffer<host> {
  public:
+  using space_type = host;
+
   buffer() = default;
   explicit buffer(std::size_t size)
       : data_(size == 0 ? nullptr : ::operator new(size, alignment)), size_(size) {}
@@ -65,6 +67,8 @@ class device_memory {
 template <>
 class buffer<device> {
  public:
+  using space_type = device;
+
   buffer() = default;
   buffer(std::shared_ptr<device_memory> memory, std::size_t size)
       : memory_(std::move(memory)),
@@ -105,6 +109,16 @@ class buffer<device> {
 };
 
 inline namespace SECATEUR_BASELINE {
+
+/// For a constructor, whose class names the space.
+template <class Space, class Executor>
+buffer<Space> make_buffer(Executor& ex, std::size_t bytes) {
+  if constexpr (require_same_space<Executor, buffer<Space>>()) {
+    return backend<Executor>::make_buffer(ex, bytes);
+  } else {
+    return {};
+  }
+}
 
 /// A copy in the executor's space, complete on return.
 template <class Executor, class Space>

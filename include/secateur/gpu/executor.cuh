@@ -32,6 +32,7 @@ struct gpu_tuning {
   std::int64_t spare_band = 1 << 16;     ///< Band entries beyond those that grow with the input.
   double standard_errors = 4;            ///< Half the width of the band around the sampled cut.
   std::uint32_t cached_keys = 2048;      ///< At most this many of a row, or of a task's band.
+  std::int64_t* fallbacks = nullptr;     ///< If set, counts the samples that missed the cut.
 };
 
 struct gpu_state {

@@ -224,6 +224,7 @@ struct sweep {
 template <class Key>
 struct judge_bracket {
   selection_plan<Key> plan;
+  std::int64_t* fallbacks;
 
   SECATEUR_DEVICE void operator()(std::int64_t /*index*/) const {
     selection_state<Key>& state = *plan.state;
@@ -232,6 +233,8 @@ struct judge_bracket {
     if (rank >= 0 && rank <= band && band <= plan.list.capacity) {
       state.band_holds_cut = true;
       state.exact.search = {rank, band, plan.position_bits};
+    } else if (fallbacks != nullptr) {
+      ++*fallbacks;
     }
   }
 };
@@ -323,7 +326,7 @@ void select_lowest_units(gpu& ex, const job_table<Source>& sources, std::int64_t
              narrow_bracket<Key>{plan});
     }
     launch(ex, blocks_for(ex, sources.tasks), sweep<Source>{plan, sources, fault_sink(ex)});
-    launch_each(ex, 1, judge_bracket<Key>{plan});
+    launch_each(ex, 1, judge_bracket<Key>{plan, state_of(ex).tuning.fallbacks});
   }
   for (int pass = 0; pass < passes; ++pass) {
     launch(ex, blocks_for(ex, sources.tasks, 4), narrow_cut<Source>{plan, sources});

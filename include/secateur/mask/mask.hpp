@@ -40,21 +40,21 @@ class mask {
   template <executor Executor>
   SECATEUR_INLINE mask(Executor& ex, const secateur::shape& extents)
       : mask(ex, extents, detail::uninitialized{}) {
-    detail::backend<Executor>::map_words(ex, detail::constant_bits{~std::uint64_t{0}}, view());
+    write(ex, detail::constant_bits{~std::uint64_t{0}});
   }
 
   /// Copies the bits of a view.
   template <executor Executor>
   SECATEUR_INLINE mask(Executor& ex, const mask_view<Space>& bits)
       : mask(ex, bits.shape(), detail::uninitialized{}) {
-    detail::backend<Executor>::map_words(ex, detail::same_bits{}, view(), bits);
+    write(ex, detail::same_bits{}, bits);
   }
 
   template <executor Executor>
   SECATEUR_INLINE mask(Executor& ex, const secateur::shape& extents,
                        detail::uninitialized /*unused*/)
       : shape_(extents),
-        bits_(detail::backend<Executor>::make_buffer(ex, mask_bytes(extents.size()))) {}
+        bits_(detail::make_buffer<Space>(ex, mask_bytes(extents.size()))) {}
 
   mask(const mask&) = default;
   mask(mask&& other) noexcept { swap(other); }
@@ -97,6 +97,13 @@ class mask {
 
   mask(const secateur::shape& extents, detail::buffer<Space> bits)
       : shape_(extents), bits_(std::move(bits)) {}
+
+  template <class Executor, class Map, class... Views>
+  SECATEUR_INLINE void write(Executor& ex, Map map, const Views&... inputs) {
+    if constexpr (detail::same_space<Executor, mask>) {  // else making the buffer has said why
+      detail::backend<Executor>::map_words(ex, map, view(), inputs...);
+    }
+  }
 
   void swap(mask& other) noexcept {
     std::swap(shape_, other.shape_);

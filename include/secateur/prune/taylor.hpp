@@ -72,7 +72,7 @@ class taylor_accumulator {
                                      taylor_form form = taylor_form::sum_of_squares)
       : units_(weight, by),
         form_(form),
-        sums_(detail::backend<Executor>::make_buffer(
+        sums_(detail::make_buffer<Space>(
             ex, static_cast<std::size_t>(units_.grid().size() * size_of(sum_type())))) {
     reset(ex);
   }
@@ -168,8 +168,8 @@ class taylor_accumulator {
   detail::buffer<Space> sums_;
 };
 
-template <executor Executor, class... Options>
-taylor_accumulator(Executor&, const shape&, const Options&...)
+template <executor Executor>
+taylor_accumulator(Executor&, const shape&, const unit& = {}, taylor_form = {})
     -> taylor_accumulator<typename Executor::space_type>;
 
 /// First-order Taylor importance from one gradient. A single element scores the square of

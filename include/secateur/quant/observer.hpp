@@ -43,7 +43,7 @@ class observer {
       : policy_(std::move(policy)),
         grid_(grid),
         layout_(by, extents),
-        bytes_(detail::backend<Executor>::make_buffer(ex, checked_bytes())) {
+        bytes_(detail::make_buffer<Space>(ex, checked_bytes())) {
     reset(ex);
   }
 

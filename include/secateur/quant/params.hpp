@@ -308,7 +308,7 @@ class quant_params {
                                const detail::unit_layout& layout, float tensor_scale)
       : grid_(grid),
         layout_(layout),
-        floats_(detail::backend<Executor>::make_buffer(
+        floats_(detail::make_buffer<Space>(
             ex, detail::scale_table::bytes(grid, layout.count()))) {
     if (tensor_scale != 1 && !detail::has_tensor_scale(grid)) {
       detail::fail("the tensor scale is ", tensor_scale, ", but only nvfp4 has one, not ", grid);
@@ -346,12 +346,16 @@ class quant_params {
   detail::buffer<Space> floats_;
 };
 
-template <executor Executor, class... Rest>
-quant_params(Executor&, const any_grid&, const Rest&...)
+// Each guide repeats a constructor exactly, or the constructor's own would win and choose the host.
+template <executor Executor>
+quant_params(Executor&, const any_grid&, double, std::optional<int> = {})
     -> quant_params<typename Executor::space_type>;
-template <executor Executor, class... Rest>
-quant_params(Executor&, const any_grid&, const unit&, const shape&, const Rest&...)
+template <executor Executor, floating_view Scales>
+quant_params(Executor&, const any_grid&, const unit&, const shape&, const Scales&, double = 1)
     -> quant_params<typename Executor::space_type>;
+template <executor Executor, floating_view Scales, flag_view ZeroPoints>
+quant_params(Executor&, const any_grid&, const unit&, const shape&, const Scales&,
+             const ZeroPoints&) -> quant_params<typename Executor::space_type>;
 
 namespace detail {
 

@@ -1,0 +1,362 @@
+#include <sanitizer/asan_interface.h>
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+#include <map>
+#include <memory>
+#include <new>
+#include <utility>
+#include <vector>
+
+#include "emulator/machine.hpp"
+#include "emulator/threads.hpp"
+
+namespace emulator {
+
+struct graph {
+  std::vector<std::function<void()>> steps;
+};
+
+struct stream {
+  int device;
+  graph pending = {};
+  std::unique_ptr<graph> captured = {};
+};
+
+struct event {
+  std::shared_ptr<bool> reached = std::make_shared<bool>(true);
+};
+
+namespace {
+
+struct allocation {
+  std::size_t bytes;
+  cudaPointerAttributes kind;
+};
+
+struct runtime {
+  settings chosen;
+  counters counts;
+  int current = 0;
+  cudaError_t last_error = cudaSuccess;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+  bool spoiled_capture = false;
+  std::map<const char*, allocation> memory;
+  std::map<int, stream> default_streams;
+  std::list<stream> streams;
+};
+
+/// Never destroyed: static executors still call it at exit.
+runtime& state() {
+  static auto* const only = new runtime;
+  return *only;
+}
+
+/// Every call that can fail goes through here.
+template <class Body>
+cudaError_t call(const Body& body, cudaError_t refusal = cudaSuccess) {
+  const cudaError_t result = !machine().has_driver            ? cudaErrorInsufficientDriver
+                             : machine().devices == 0         ? cudaErrorNoDevice
+                             : --machine().failing_call == 0 ? cudaErrorUnknown
+                                                              : refusal;
+  if (result == cudaSuccess) {
+    body();
+  } else {
+    state().last_error = result;
+    state().spoiled_capture |= result == cudaErrorStreamCaptureUnsupported;
+  }
+  return result;
+}
+
+cudaError_t unless(bool wrong, cudaError_t error) { return wrong ? error : cudaSuccess; }
+
+cudaError_t unless_capturing() {
+  return unless(std::ranges::any_of(state().streams,
+                                    [](const stream& one) { return one.captured != nullptr; }),
+                cudaErrorStreamCaptureUnsupported);
+}
+
+cudaError_t unless_capturing_strictly() {
+  return state().mode == cudaStreamCaptureModeRelaxed ? cudaSuccess : unless_capturing();
+}
+
+stream& resolved(cudaStream_t given) {
+  const int device = state().current;
+  return given != nullptr ? *given
+                          : state().default_streams.try_emplace(device, device).first->second;
+}
+
+cudaError_t unless_elsewhere(cudaStream_t given) {
+  return unless(resolved(given).device != state().current, cudaErrorInvalidResourceHandle);
+}
+
+void push(cudaStream_t given, std::function<void()> step) {
+  stream& queue = resolved(given);
+  (queue.captured ? *queue.captured : queue.pending).steps.push_back(std::move(step));
+}
+
+void set_reachable(int device, bool reachable) {
+  for (const auto& [data, one] : state().memory) {
+    if (one.kind.type == cudaMemoryTypeDevice && one.kind.device == device) {
+      (reachable ? __asan_unpoison_memory_region : __asan_poison_memory_region)(data, one.bytes);
+    }
+  }
+}
+
+void drain(stream& queue) {
+  if (!queue.pending.steps.empty()) {
+    set_reachable(queue.device, true);
+    for (const auto& step : std::exchange(queue.pending.steps, {})) {
+      step();
+    }
+    set_reachable(queue.device, false);
+  }
+}
+
+void drain_device(int device) {
+  ++state().counts.waits;
+  for (stream& queue : state().streams) {
+    if (queue.device == device) {
+      drain(queue);
+    }
+  }
+  drain(state().default_streams.try_emplace(device, device).first->second);
+}
+
+constexpr std::align_val_t alignment{256};
+
+void* allocate(std::size_t bytes, cudaMemoryType type) {
+  void* const data = std::memset(::operator new(bytes, alignment), 0xcd, bytes);
+  state().memory[static_cast<char*>(data)] = {bytes, {type, state().current}};
+  ++state().counts.allocations;
+  ++state().counts.live_allocations;
+  if (type == cudaMemoryTypeDevice) {
+    __asan_poison_memory_region(data, bytes);
+  }
+  return data;
+}
+
+cudaError_t allocate_now(void** data, std::size_t bytes, cudaMemoryType type) {
+  return call([&] { *data = allocate(bytes, type); },
+              bytes >> 34U != 0 ? cudaErrorMemoryAllocation : unless_capturing_strictly());
+}
+
+void release(void* data) {
+  state().counts.live_allocations -= static_cast<int>(state().memory.erase(static_cast<char*>(data)));
+  ::operator delete(data, alignment);
+}
+
+cudaPointerAttributes kind_of(const void* data) {
+  const auto* const place = static_cast<const char*>(data);
+  auto found = state().memory.upper_bound(place);
+  if (found == state().memory.begin() || (--found, place >= found->first + found->second.bytes)) {
+    return {cudaMemoryTypeUnregistered, -2};
+  }
+  return found->second.kind;
+}
+
+/// Unlike a kernel, a copy reaches every GPU.
+void copy_anywhere(void* to, const void* from, std::size_t bytes, int own) {
+  const auto open_others = [&](bool reachable) {
+    for (const cudaPointerAttributes end : {kind_of(to), kind_of(from)}) {
+      if (end.type == cudaMemoryTypeDevice && end.device != own) {
+        set_reachable(end.device, reachable);
+      }
+    }
+  };
+  open_others(true);
+  std::memcpy(to, from, bytes);
+  open_others(false);
+}
+
+}  // namespace
+
+settings& machine() { return state().chosen; }
+const counters& counted() { return state().counts; }
+
+cudaError_t launch(cudaStream_t stream, std::function<void()> work) {
+  ++state().counts.launches;
+  return call([&] { push(stream, std::move(work)); }, unless_elsewhere(stream));
+}
+
+cudaError_t launch_grid(cudaStream_t stream, int blocks, std::function<void()> kernel) {
+  return launch(stream, [blocks, body = std::move(kernel)] { run_grid(blocks, body); });
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+const char* cudaGetErrorString(cudaError_t error) {
+  constexpr const char* texts[] = {"no error",         "out of memory",
+                                   "no driver",     "no device",       "invalid device",
+                                   "wrong stream",  "not ready",       "not allowed in a capture",
+                                   "unknown error"};
+  return texts[error];
+}
+
+cudaError_t cudaGetLastError() { return std::exchange(state().last_error, cudaSuccess); }
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  return call([&] { *count = machine().devices; });
+}
+
+cudaError_t cudaGetDevice(int* ordinal) {
+  return call([&] { *ordinal = state().current; });
+}
+
+cudaError_t cudaSetDevice(int ordinal) {
+  return call([&] { state().current = ordinal; },
+              unless(ordinal < 0 || ordinal >= machine().devices, cudaErrorInvalidDevice));
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal) {
+  return call([&] { *value = attribute == cudaDevAttrMultiProcessorCount ? 1 + ordinal : 0; });
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  return call([] { drain_device(state().current); }, unless_capturing());
+}
+
+cudaError_t cudaMalloc(void** data, std::size_t bytes) {
+  return allocate_now(data, bytes, cudaMemoryTypeDevice);
+}
+
+cudaError_t cudaMallocAsync(void** data, std::size_t bytes, cudaStream_t stream) {
+  return resolved(stream).device == state().current ? cudaMalloc(data, bytes)
+                                                    : cudaErrorInvalidResourceHandle;
+}
+
+cudaError_t cudaMallocHost(void** data, std::size_t bytes) {
+  return allocate_now(data, bytes, cudaMemoryTypeHost);
+}
+
+cudaError_t cudaMallocManaged(void** data, std::size_t bytes) {
+  return allocate_now(data, bytes, cudaMemoryTypeManaged);
+}
+
+// CUDA need not wait before it frees, so this does not.
+cudaError_t cudaFree(void* data) {
+  return call([&] { release(data); }, unless_capturing_strictly());
+}
+
+cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
+  return call([&] { push(stream, [data] { release(data); }); });
+}
+
+cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* data) {
+  return call([&] { *found = kind_of(data); });
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind) {
+  ++state().counts.waits;
+  return cudaMemcpyAsync(to, from, bytes, kind, nullptr);
+}
+
+// A copy from pageable memory reads it at once, and a copy to it is complete on return.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
+  return call([&] {
+    std::vector<char> staged;
+    if (kind_of(from).type == cudaMemoryTypeUnregistered) {
+      staged.assign(static_cast<const char*>(from), static_cast<const char*>(from) + bytes);
+    }
+    push(stream, [=, own = resolved(stream).device] {
+      copy_anywhere(to, staged.empty() ? from : staged.data(), bytes, own);
+    });
+    if (kind_of(to).type == cudaMemoryTypeUnregistered) {
+      ++state().counts.waits;
+      drain(resolved(stream));
+    }
+  });
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {
+  return call([&] { push(stream, [=] { std::memset(data, value, bytes); }); });
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  return call([&] { *stream = &state().streams.emplace_back(state().current); });
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  return call([&] {
+    drain(*stream);
+    state().streams.remove_if([&](const emulator::stream& one) { return &one == stream; });
+  });
+}
+
+cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* ordinal) {
+  return call([&] { *ordinal = resolved(stream).device; });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  ++state().counts.waits;
+  return call([&] { drain(resolved(stream)); },
+              unless(resolved(stream).captured != nullptr, cudaErrorStreamCaptureUnsupported));
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  return call([&] { *event = new emulator::event; });
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return call([&] { delete event; });
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return call([&] {
+    event->reached = std::make_shared<bool>(false);
+    push(stream, [reached = event->reached] { *reached = true; });
+  });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const cudaError_t result = call([] {}, unless_capturing_strictly());
+  return result == cudaSuccess && !*event->reached ? cudaErrorNotReady : result;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, state().mode);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  state().spoiled_capture = false;
+  return call([&] { stream->captured = std::make_unique<graph>(); },
+              unless(stream == nullptr, cudaErrorStreamCaptureUnsupported));
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return call([&] {
+    *status = resolved(stream).captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  });
+}
+
+// A call that was refused for the capture's sake has also spoiled it.
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  std::unique_ptr<emulator::graph> made = std::move(stream->captured);
+  return call([&] { *graph = made.release(); },
+              unless(state().spoiled_capture, cudaErrorStreamCaptureUnsupported));
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* made, cudaGraph_t graph) {
+  return call([&] { *made = new emulator::graph(*graph); });
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+  return call([&] {
+    for (const auto& step : graph->steps) {
+      push(stream, step);
+    }
+  });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  return call([&] { delete graph; });
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return cudaGraphDestroy(graph); }

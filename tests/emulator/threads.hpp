@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+// The threads of a kernel, as fibers. Blocks run one after another, and each thread runs as far as
+// it can, both in a seeded random order. SECATEUR_TEST_SEED changes it.
+
+namespace emulator {
+
+inline constexpr int block_size = 256;
+inline constexpr int warp_size = 32;
+
+struct thread_position {
+  int rank;
+  int block;
+  int blocks;
+};
+
+/// Of the thread that is running.
+extern thread_position running;
+
+void run_grid(int blocks, const std::function<void()>& kernel);
+
+/// Ends the program, as a fault on a GPU ends its context.
+[[noreturn]] void crash(const char* reason);
+
+/// All threads must come from the same `line`.
+void barrier(int line);
+
+using warp_values = std::array<std::uint64_t, warp_size>;
+/// Waits for the warp's other lanes. The result is valid until the next call.
+const warp_values& share_in_warp(std::uint64_t value);
+
+/// The block's storage for `key`, which starts as garbage.
+void* shared_storage(const void* key, std::size_t bytes);
+
+}  // namespace emulator
