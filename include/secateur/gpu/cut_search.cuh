@@ -61,7 +61,7 @@ class cut_search {
   /// For the cut that covers the lowest `rank` units, or none or all if there is no such rank.
   SECATEUR_DEVICE cut_search(std::int64_t rank, std::int64_t candidates, int position_bits)
       : highest_{rank > 0 ? highest_key<Key> : below_all_keys<Key>,
-                 (std::int64_t{1} << position_bits) - 1},
+                 rank > 0 ? (std::int64_t{1} << position_bits) - 1 : highest_key<std::int64_t>},
         settled_{0, 0},
         rank_(rank),
         candidates_(candidates),

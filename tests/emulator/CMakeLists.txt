@@ -1,0 +1,38 @@
+# These headers come first, and so hide CUDA's runtime, gpu/block.cuh and gpu/launch.cuh.
+add_library(emulator STATIC runtime.cpp threads.cpp)
+target_include_directories(emulator BEFORE PUBLIC include ..)
+target_compile_features(emulator PUBLIC cxx_std_20)
+
+add_gpu_suite(emulated runtime_calls.cpp)
+target_link_libraries(emulated PRIVATE emulator secateur::secateur)
+
+# The emulator must be able to fail. Copies of three headers get a fault each.
+add_executable(mutants mutants.cpp)
+target_include_directories(mutants BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/planted)
+target_compile_definitions(mutants PRIVATE SECATEUR_TEST_GPU)
+target_link_libraries(mutants PRIVATE emulator secateur::secateur)
+
+function(expect fault symptom)
+  add_test(NAME mutant_${fault} COMMAND mutants ${fault})
+  set_tests_properties(mutant_${fault} PROPERTIES PASS_REGULAR_EXPRESSION "${symptom}")
+endfunction()
+
+function(plant fault header sound broken symptom)
+  set(original ${PROJECT_SOURCE_DIR}/include/secateur/gpu/${header})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
+  file(READ ${original} text)
+  string(REPLACE "${sound}" "${broken}" mutant "${text}")
+  if(mutant STREQUAL text)
+    message(FATAL_ERROR "${header} no longer holds \"${sound}\"; plant the fault elsewhere")
+  endif()
+  file(CONFIGURE OUTPUT planted/secateur/gpu/${header} CONTENT "@mutant@" @ONLY)
+  expect(${fault} "${symptom}")
+endfunction()
+
+expect(none "the mask is right")
+plant(barrier select_lowest.cuh "block::barrier();  // the slots are known"
+  [[if (!planted("barrier")) block::barrier();]] "the mask is wrong|ERROR: AddressSanitizer")
+plant(tail octet.cuh "(end - first, 0, 8)" [[(end - first + planted("tail"), 0, 8)]]
+  "heap-buffer-overflow")
+plant(overrun distances.cuh "squares[j] += " [[(+squares)[j + planted("overrun")] += ]]
+  "stack-buffer-overflow")

@@ -1,0 +1,100 @@
+// What only the emulator can see or cause: which calls reach the runtime, and their failure.
+
+#include "emulator/machine.hpp"
+#include "gpu/fixtures.hpp"
+
+namespace test {
+namespace {
+
+template <class Work>
+emulator::counters counted_in(const Work& work) {
+  const emulator::counters before = emulator::counted();
+  work();
+  const emulator::counters& after = emulator::counted();
+  return {after.launches - before.launches, after.waits - before.waits,
+          after.allocations - before.allocations,
+          after.live_allocations - before.live_allocations};
+}
+
+TEST_CASE("no driver, no GPU and no memory each have a clear error") {
+  emulator::machine() = {.has_driver = false};
+  CHECK_ERROR("the NVIDIA driver is missing", sec::gpu{});
+  emulator::machine() = {.devices = 0};
+  CHECK_ERROR("there is no GPU", sec::gpu{sec::device{0}});
+  emulator::machine() = {};
+  sec::gpu ex{sec::device{2}};
+  CHECK_ERROR("bytes on GPU 2: out of memory", sec::mask{ex, {std::int64_t{1} << 40}});
+  CHECK(cudaGetLastError() == cudaSuccess);
+}
+
+TEST_CASE("global selection launches as many kernels for 200 tensors as for 2") {
+  sec::gpu ex;
+  const auto launches = [&](int tensors) {
+    model net(ex, tensors, 4000 / tensors);
+    std::vector<sec::l1<sec::any_view<space>>> norms;
+    norms.reserve(tensors);
+    for (tensor& w : net.weights) {
+      norms.emplace_back(w.view(), sec::blocks{4});
+    }
+    const emulator::counters used = counted_in([&] {
+      sec::allocate(ex, net.criteria, sec::global{0.3}, net.masks);
+      sec::tighten(ex, net.criteria, sec::global{0.5}, net.masks);
+      sec::tighten(ex, norms, sec::global{0.5}, net.masks);
+    });
+    ex.wait();
+    return used.launches;
+  };
+  CHECK(launches(200) == launches(2));
+}
+
+/// Calls of each kind into outputs that exist.
+struct warm_calls {
+  warm_calls() {
+    run();
+    ex.wait();
+  }
+
+  void run() {
+    sec::tighten(ex, net.criteria, sec::global{0.5}, net.masks);
+    sec::allocate(ex, net.criteria[0], sec::n_of_m{2, 4}, net.masks[0]);
+    state.forward(ex, sec::masked{net.weights[0].view(), net.masks[0]}, net.weights[1].view());
+  }
+
+  sec::gpu ex;
+  model net{ex, 2, 64};
+  sec::qat_state<sec::percentile, space> state{ex, {99, 16}, sec::int_grid{}};
+};
+
+TEST_CASE("warm calls neither wait nor allocate, and nothing is left at the end") {
+  const emulator::counters whole = counted_in([] {
+    warm_calls calls;
+    const emulator::counters used = counted_in([&] { calls.run(); });
+    CHECK(used.launches > 0);
+    CHECK(used.waits == 0);
+    CHECK(used.allocations == 0);
+    calls.ex.wait();
+  });
+  CHECK(whole.live_allocations == 0);
+}
+
+TEST_CASE("the failure of any runtime call is thrown") {
+  warm_calls calls;
+  std::int64_t failing = 1;
+  for (;; ++failing) {
+    emulator::machine().failing_call = failing;
+    const std::string message = error_from([&] {
+      calls.run();
+      static_cast<void>(sec::count_kept(calls.ex, calls.net.masks[0]));
+    });
+    const bool reached = std::exchange(emulator::machine().failing_call, 0) <= 0;
+    calls.ex.wait();
+    if (!reached) {
+      break;
+    }
+    REQUIRE_MESSAGE(message.ends_with("unknown error"), "call ", failing, ": ", message);
+  }
+  CHECK(failing > 100);
+}
+
+}  // namespace
+}  // namespace test
