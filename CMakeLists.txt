@@ -19,6 +19,21 @@ target_include_directories(secateur INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
+# For targets with .cu files. It depends on the user's CMake, so the installed package runs it too.
+set(define_cuda_target [[
+if(NOT TARGET secateur::cuda)
+  add_library(secateur::cuda INTERFACE IMPORTED GLOBAL)
+  target_link_libraries(secateur::cuda INTERFACE secateur::secateur)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2) # does not know that nvcc has C++20
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
+  else()
+    target_compile_features(secateur::cuda INTERFACE cuda_std_20)
+  endif()
+endif()
+]])
+cmake_language(EVAL CODE "${define_cuda_target}")
+
 set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/secateur)
 install(DIRECTORY include/secateur TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
@@ -28,14 +43,14 @@ file(CONFIGURE OUTPUT secateur-config.cmake @ONLY CONTENT [[
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include(${CMAKE_CURRENT_LIST_DIR}/secateur-targets.cmake)
-]])
+@define_cuda_target@]])
 write_basic_package_version_file(secateur-config-version.cmake
   COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
 install(FILES ${PROJECT_BINARY_DIR}/secateur-config.cmake
               ${PROJECT_BINARY_DIR}/secateur-config-version.cmake DESTINATION ${package_dir})
 
 if(SECATEUR_ENABLE_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 90)
   endif()
   enable_language(CUDA)

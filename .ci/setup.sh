@@ -2,6 +2,13 @@
 # Sourced by tests/run, examples/run, bench/run and .ci/run: installs what is missing, and builds.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cores=$(getconf _NPROCESSORS_ONLN)
+
+has_header() {
+  local prefixes=${CMAKE_PREFIX_PATH:-/usr}
+  echo "#if !__has_include(<$1>)"$'\n#error\n#endif' |
+    CPATH=${prefixes//://include:}/include "${CXX:-c++}" -E -xc++ - &>/dev/null
+}
 
 # Takes pairs of a Debian package and the program or header that shows it is there.
 need() {
@@ -9,7 +16,7 @@ need() {
   while (($#)); do
     case $2 in
       /*) compgen -G "$2" >/dev/null ;;
-      *.h | *.hpp) echo "#if !__has_include(<$2>)"$'\n#error\n#endif' | "${CXX:-c++}" -E -xc++ - &>/dev/null ;;
+      *.h | *.hpp) has_header "$2" ;;
       *) command -v "$2" >/dev/null ;;
     esac || missing+=("$1")
     shift 2
@@ -31,13 +38,29 @@ need_build_tools() {
     nlohmann-json3-dev nlohmann/json.hpp libcli11-dev CLI/CLI.hpp
 }
 
+# A new build is for this machine's GPU, or without one for sm_90.
+need_cuda() {
+  if ! command -v nvcc >/dev/null; then
+    echo "nvcc is not on the path; install the CUDA Toolkit 13 or later" >&2
+    exit 1
+  fi
+  if nvidia-smi -L &>/dev/null; then
+    export CUDAARCHS=${CUDAARCHS:-native}
+  fi
+}
+
+# Takes a preset, and options for ctest.
+run_tests() {
+  ctest --test-dir "$root/build/$1" --output-on-failure --no-tests=error -j "$cores" "${@:2}"
+}
+
 # Takes a preset, and optionally targets. Warnings are errors when CI is set.
 build() {
   local preset=$1 strict=OFF
   shift
   [ -z "${CI:-}" ] || strict=ON
   cmake -S "$root" --preset "$preset" --log-level=WARNING -DCMAKE_COMPILE_WARNING_AS_ERROR=$strict >/dev/null
-  cmake --build "$root/build/$preset" --parallel "$(getconf _NPROCESSORS_ONLN)" ${1:+--target "$@"}
+  cmake --build "$root/build/$preset" --parallel "$cores" ${1:+--target "$@"}
 }
 
 # Sets $python to an environment in build/ with the peers and the Python linters. conda-forge's

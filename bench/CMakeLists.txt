@@ -2,3 +2,8 @@ find_package(benchmark REQUIRED)
 
 add_executable(secateur_bench main.cpp prune.cpp quantize.cpp)
 target_link_libraries(secateur_bench PRIVATE secateur::secateur benchmark::benchmark)
+
+if(SECATEUR_ENABLE_CUDA)
+  add_executable(secateur_gpu_bench gpu.cu)
+  target_link_libraries(secateur_gpu_bench PRIVATE secateur::cuda benchmark::benchmark)
+endif()

@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <functional>
-#include <vector>
 
 #include <secateur/secateur.hpp>
+
+#include "measure.hpp"
 
 // What the memory system can do with no thought at all. Each limit comes in several forms, on the
 // machine's best instruction set and all its cores, and the fastest counts.
@@ -16,13 +16,6 @@
 namespace bench {
 
 namespace sec = secateur;
-
-using work = std::function<void()>;
-
-struct limit {
-  const char* name;
-  std::vector<work> forms;
-};
 
 inline sec::cpu& limit_executor() {
   static sec::cpu ex;

@@ -1,4 +1,4 @@
-#include "measure.hpp"
+#include "on_cpu.hpp"
 
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from pruning_recipes import by_kthvalue, by_topk
 from safetensors.torch import load_file, save_file
 from timing import COLUMNS, ROWS, median_ms, result
 from torch import Tensor
@@ -36,18 +37,6 @@ class Contest:
 def by_torch_prune(method: prune.BasePruningMethod, w: Tensor) -> Tensor:
     mask: Tensor = method.compute_mask(w, torch.ones_like(w))  # type: ignore[no-untyped-call]
     return mask
-
-
-def by_kthvalue(share: float, rows: int, w: Tensor) -> Tensor:
-    scores = w.abs().view(rows, -1)
-    return scores > scores.kthvalue(round(share * scores.shape[1]), keepdim=True).values
-
-
-def by_topk(share: float, rows: int, w: Tensor) -> Tensor:
-    scores = w.abs().view(rows, -1)
-    kept = scores.shape[1] - round(share * scores.shape[1])
-    indices = scores.topk(kept, sorted=False).indices
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, indices, True)
 
 
 def by_partition(share: float, rows: int, w: Tensor) -> Tensor:

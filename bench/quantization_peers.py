@@ -38,7 +38,7 @@ def ends(w: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
 def operator(w: Tensor, scales: Tensor, high: int) -> Work:
     """PyTorch's own fake quantization, with one scale or one for each row."""
-    zeros = torch.zeros(scales.numel(), dtype=torch.int32)
+    zeros = torch.zeros(scales.numel(), dtype=torch.int32, device=w.device)
     if scales.numel() == 1:
         return partial(torch.fake_quantize_per_tensor_affine, w, scales, zeros, -high - 1, high)
     return partial(

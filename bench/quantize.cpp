@@ -2,7 +2,7 @@
 #include <string>
 
 #include "inputs.hpp"
-#include "measure.hpp"
+#include "on_cpu.hpp"
 
 namespace bench {
 namespace {

@@ -1,12 +1,9 @@
-"""Prints one Markdown table, and draws one plot, from the results in the folder given."""
+"""Prints one Markdown table from the results in the folder given."""
 
 import json
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import matplotlib
-from matplotlib.figure import Figure
 
 DTYPES = ("float32", "bfloat16")
 
@@ -36,6 +33,15 @@ TARGETS: dict[str, tuple[float | None, float | None]] = {
     },
 }
 
+#: The same for float32 on an H100.
+GPU_TARGETS: dict[str, float] = {
+    **dict.fromkeys(["level_50", "level_90"], 1.6),
+    "per_row_50": 2,
+    **dict.fromkeys(["2_of_4", "l1_channels", "l2_channels"], 1.2),
+    **dict.fromkeys(["min_max_tensor", "min_max_channels", "min_max_groups_128"], 1.2),
+    **dict.fromkeys(["fake_int8_tensor", "fake_int8_channels", "fake_int4_groups_128"], 1.15),
+}
+
 
 @dataclass
 class Row:
@@ -60,6 +66,8 @@ class Row:
 
     def verdict(self) -> str:
         target = TARGETS.get(self.work, (None, None))[DTYPES.index(self.dtype)]
+        if self.best == "gpu":
+            target = GPU_TARGETS.get(self.work)
         ratio = self.ratio(self.best)
         if target is None or ratio is None:
             return ""
@@ -74,6 +82,7 @@ def read_rows(folder: Path) -> list[Row]:
         row.ms[instructions] = run["ms"]
         row.limit_ms[instructions] = run.get("limit_ms", 0)
         row.scratch_bytes = run["scratch_bytes"]
+        row.peers |= {key[5:]: ms for key, ms in run.items() if key.startswith("peer:")}
     if (folder / "peers.json").exists():
         for run in json.loads((folder / "peers.json").read_text()):
             rows[run["work"], run["dtype"]].peers[run["peer"]] = run["ms"]
@@ -120,38 +129,12 @@ def print_whole_program(found: dict[str, float]) -> None:
     print(f"Compiling one level mask at -O2: {found['compile_s']:.1f} s (target 6).")
 
 
-def draw(rows: list[Row], path: Path) -> None:
-    shown = [row for row in rows if row.dtype == "float32" and row.peers] or rows
-    matplotlib.rcParams["svg.fonttype"] = "none"
-    figure = Figure(figsize=(8, 1.6 + 0.32 * len(shown)), layout="constrained")
-    axes = figure.subplots()
-    series: dict[str, list[tuple[float, int]]] = {}
-    for place, row in enumerate(shown):
-        times = {"limit": row.limit_ms[row.best], "secateur": row.ms[row.best], **row.peers}
-        for name, ms in times.items():
-            if ms:
-                series.setdefault(name, []).append((ms, place))
-    for (name, points), marker in zip(series.items(), "|osD^vP*Xph", strict=False):
-        colour = {"limit": "black", "secateur": "#3a7d44"}.get(name)
-        across, down = zip(*points, strict=True)
-        axes.plot(
-            across, down, marker, color=colour, label=name, markersize=12 if name == "limit" else 7
-        )
-    axes.set_yticks(range(len(shown)), [f"{row.work} ({row.dtype})" for row in shown])
-    axes.set(xscale="log", xlabel="milliseconds (less is better)", ylim=(len(shown) - 0.5, -0.5))
-    axes.grid(color="#e5e5e5")
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
-
-
 def main() -> None:
     folder = Path(sys.argv[1])
     rows = read_rows(folder)
     print_table(rows)
     if (folder / "whole_program.json").exists():
         print_whole_program(json.loads((folder / "whole_program.json").read_text()))
-    draw(rows, folder / "speed.svg")
-    print(f"\nThe plot is {folder / 'speed.svg'}")
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ function(add_suite name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-add_suite(conformance
-  conformance/problem.cpp conformance/accumulator.cpp conformance/masks.cpp
-  conformance/observers.cpp conformance/oracle.cpp conformance/quant_oracle.cpp
-  conformance/quantize.cpp conformance/selection.cpp)
+set(conformance_cases conformance/solver.cpp conformance/accumulator.cpp conformance/masks.cpp
+  conformance/observers.cpp conformance/quantize.cpp conformance/selection.cpp)
+set(oracles conformance/oracle.cpp conformance/quant_oracle.cpp)
+
+add_suite(conformance ${conformance_cases} ${oracles})
 add_suite(unit unit/executor.cpp unit/numbers.cpp unit/pruning.cpp unit/quantization.cpp
   unit/training.cpp unit/views.cpp)
 
@@ -27,7 +28,8 @@ if(TARGET secateur_cli)
   add_suite(cli cli/prune.cpp cli/quantize.cpp)
   add_dependencies(cli secateur_cli)
   target_link_libraries(cli PRIVATE nlohmann_json::nlohmann_json)
-  target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>")
+  target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>"
+    SECATEUR_HAS_CUDA=$<BOOL:${SECATEUR_ENABLE_CUDA}>)
 endif()
 
 # tests/peers loads this from Python.
@@ -43,6 +45,7 @@ set_tests_properties(no_exceptions PROPERTIES
 
 # Shows that the file which tests/build/headers must fail to compile is otherwise sound.
 add_library(unmixed_spaces OBJECT build/mixed_spaces.cpp)
+target_include_directories(unmixed_spaces PRIVATE emulator/include .)
 target_link_libraries(unmixed_spaces PRIVATE secateur::secateur)
 
 if(NOT CMAKE_CROSSCOMPILING)
@@ -52,10 +55,7 @@ if(NOT CMAKE_CROSSCOMPILING)
   endforeach()
 endif()
 
-if(SECATEUR_ENABLE_CUDA)
-  add_library(device_functors OBJECT cuda/functors.cu)
-  # CMake 3.25.1 cannot ask nvcc for C++20, as linking secateur::secateur would have it do.
-  target_include_directories(device_functors PRIVATE ${PROJECT_SOURCE_DIR}/include)
-  target_compile_options(device_functors PRIVATE -std=c++20)
-  set_target_properties(device_functors PROPERTIES CUDA_EXTENSIONS ON) # else it appends -std=c++17
+option(SECATEUR_EMULATE_GPU "Run the GPU's tests on an emulator (needs -fsanitize=address)" OFF)
+if(SECATEUR_EMULATE_GPU OR SECATEUR_ENABLE_CUDA)
+  add_subdirectory(gpu)
 endif()

@@ -3,8 +3,6 @@
 #include <cmath>
 #include <stdexcept>
 
-#include <secateur/secateur.hpp>
-
 namespace cli {
 namespace {
 
@@ -32,29 +30,6 @@ std::string nan_message(const stored_tensor& weight, const safetensors_model* gr
   }
   return named(weight) + " has an infinity that makes the score at index " + std::to_string(unit) +
          " NaN";
-}
-
-template <class MakeCriterion>
-std::vector<sec::mask<>> allocate_by(sec::cpu& ex, const prune_options& options,
-                                     std::span<const stored_tensor* const> weights,
-                                     const MakeCriterion& make) {
-  std::vector<decltype(make(*weights[0]))> criteria;
-  criteria.reserve(weights.size());
-  for (const stored_tensor* weight : weights) {
-    criteria.push_back(make(*weight));
-  }
-  std::vector<sec::mask<>> masks;
-  if (options.within == scope::row) {
-    masks.push_back(
-        sec::allocate(ex, criteria[0], sec::per_row{options.sparsity, options.axis.value_or(0)}));
-  } else if (options.within == scope::pattern) {
-    masks.push_back(sec::allocate(ex, criteria[0],
-                                  options.axis ? sec::n_of_m{options.n, options.m, *options.axis}
-                                               : sec::n_of_m{options.n, options.m}));
-  } else {
-    masks = sec::allocate(ex, criteria, sec::global{options.sparsity});
-  }
-  return masks;
 }
 
 }  // namespace
@@ -92,28 +67,16 @@ bool prunes_outputs(const prune_options& options, const stored_tensor& weight) {
   return options.by_channels() && options.axis.value_or(0) % std::ssize(weight.shape) == 0;
 }
 
-std::vector<sec::mask<>> allocate_masks(sec::cpu& ex, const prune_options& options,
+std::vector<sec::mask<>> allocate_masks(engine& device, const prune_options& options,
                                         std::span<const stored_tensor* const> weights,
                                         const safetensors_model* gradients) {
-  const sec::channels channels{options.axis.value_or(0)};
-  const auto by = [&](const auto& make) { return allocate_by(ex, options, weights, make); };
+  std::vector<ranked_tensor> tensors;
+  for (const stored_tensor* weight : weights) {
+    tensors.push_back({view_of(*weight),
+                       view_of(gradients != nullptr ? *gradients->find(weight->name) : *weight)});
+  }
   try {
-    switch (options.by) {
-      case method::l1:
-        return by([&](const stored_tensor& w) { return sec::l1{view_of(w), channels}; });
-      case method::l2:
-        return by([&](const stored_tensor& w) { return sec::l2{view_of(w), channels}; });
-      case method::fpgm:
-        return by([&](const stored_tensor& w) { return sec::fpgm{view_of(w), channels}; });
-      case method::taylor:
-        return by([&](const stored_tensor& w) {
-          return sec::taylor_fo{view_of(w), view_of(*gradients->find(w.name)),
-                                options.by_channels() ? sec::unit{channels} : sec::elements{}};
-        });
-      case method::level:
-        break;
-    }
-    return by([](const stored_tensor& w) { return sec::level{view_of(w)}; });
+    return device.allocate(options, tensors);
   } catch (const sec::nan_error& failure) {
     throw std::runtime_error(nan_message(*weights[static_cast<std::size_t>(failure.tensor())],
                                          gradients, failure.index()));

@@ -3,9 +3,7 @@
 #include <span>
 #include <vector>
 
-#include <secateur/cpu/executor.hpp>
-#include <secateur/mask/mask.hpp>
-
+#include "engine.hpp"
 #include "selection.hpp"
 
 namespace cli {
@@ -15,7 +13,7 @@ void require_prunable(const prune_options& options, const stored_tensor& weight,
                       const safetensors_model* gradients);
 
 /// One mask for each weight. There are several weights only under --scope global.
-std::vector<sec::mask<>> allocate_masks(sec::cpu& ex, const prune_options& options,
+std::vector<sec::mask<>> allocate_masks(engine& device, const prune_options& options,
                                         std::span<const stored_tensor* const> weights,
                                         const safetensors_model* gradients);
 

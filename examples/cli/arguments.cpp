@@ -43,6 +43,19 @@ void parse_pattern(const std::string& text, prune_options& options) {
   options.within = scope::pattern;
 }
 
+std::optional<sec::device> parse_device(const std::string& given) {
+  const std::string text = CLI::ignore_case(given);
+  sec::device which{0};
+  if (text == "cpu") {
+    return {};
+  }
+  if (text == "cuda" || (text.starts_with("cuda:") && parse_all(text.substr(5), which.ordinal) &&
+                         which.ordinal >= 0)) {
+    return which;
+  }
+  throw usage_error("--device " + given + ": give cpu, cuda or cuda:N, such as cuda:1");
+}
+
 void require_coherent(const prune_options& options) {
   const bool in_parts = options.within == scope::row || options.within == scope::pattern;
   if (options.by_channels() && in_parts) {
@@ -100,6 +113,10 @@ void add_rewrite_options(CLI::App& app, rewrite_options& options) {
   app.add_option("--threads", options.threads, "Default: every core")
       ->check(CLI::Range(1, 4096).description(""))
       ->type_name("N");
+  app.add_option_function<std::string>(
+         "--device", [&](const std::string& text) { options.gpu = parse_device(text); },
+         "Where masks and scales are computed. Default: cpu")
+      ->type_name("cpu|cuda[:N]");
   app.add_flag("--json", options.json, "Print JSON instead of a table");
 }
 

@@ -26,6 +26,7 @@ struct rewrite_options {
   std::vector<std::string> include;
   std::vector<std::string> exclude;
   int threads = 0;
+  std::optional<sec::device> gpu;
   bool json = false;
 };
 

@@ -42,6 +42,7 @@ class prune_run {
   explicit prune_run(const prune_options& options)
       : options_(options),
         ex_({.threads = options.threads}),
+        engine_(make_engine(ex_, options)),
         model_(options.input),
         gradients_(options.gradients.empty()
                        ? nullptr
@@ -54,7 +55,7 @@ class prune_run {
     for (std::size_t first = 0; first < weights_.size(); first += together) {
       const auto group = std::span(weights_).subspan(first, together);
       out_.bar().advance(0, together > 1 ? "ranking all tensors" : group[0]->name);
-      std::vector<sec::mask<>> masks = allocate_masks(ex_, options_, group, gradients_.get());
+      std::vector<sec::mask<>> masks = allocate_masks(*engine_, options_, group, gradients_.get());
       for (std::size_t i = 0; i < together; ++i) {
         if (const stored_tensor* bias = bias_of(*group[i])) {
           write(*bias, sec::channel_mask(ex_, masks[i]));
@@ -148,6 +149,7 @@ class prune_run {
 
   const prune_options& options_;
   sec::cpu ex_;
+  std::unique_ptr<engine> engine_;
   safetensors_model model_;
   std::unique_ptr<safetensors_model> gradients_;
   std::vector<const stored_tensor*> weights_;

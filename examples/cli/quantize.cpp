@@ -3,8 +3,7 @@
 #include <iomanip>
 #include <sstream>
 
-#include <secateur/secateur.hpp>
-
+#include "engine.hpp"
 #include "rewrite.hpp"
 #include "statistics.hpp"
 
@@ -46,6 +45,7 @@ class quantize_run {
   explicit quantize_run(const quantize_options& options)
       : options_(options),
         ex_({.threads = options.threads}),
+        engine_(make_engine(ex_, options)),
         model_(options.input),
         weights_(select_tensors(model_, options)),
         out_(model_, options) {}
@@ -69,15 +69,15 @@ class quantize_run {
 
  private:
   /// A tensor is a matrix with one row for each index of axis 0. Where no scale depends on more
-  /// than one row, it goes through in slabs that stay in the cache and have few histograms.
+  /// than one row, it goes through in slabs.
   outcome write(const stored_tensor& tensor) {
     const sec::dtype type = tensor.floating_dtype().value_or(sec::dtype::float32);
     const auto rows = static_cast<std::int64_t>(tensor.shape.size() < 2 ? 1 : tensor.shape[0]);
     const std::int64_t columns = tensor.size() / rows;
     const std::int64_t row_bytes = columns * size_of(type);
+    const slab_limits most = engine_->slab();
     const std::int64_t slab =
-        options_.spans_rows ? rows
-                            : std::clamp<std::int64_t>((std::int64_t{2} << 20) / row_bytes, 1, 256);
+        options_.spans_rows ? rows : std::clamp<std::int64_t>(most.bytes / row_bytes, 1, most.rows);
     outcome result;
     for (std::int64_t row = 0; row < rows; row += slab) {
       const sec::any_view before{
@@ -85,12 +85,12 @@ class quantize_run {
       const auto bytes = static_cast<std::size_t>(before.shape()[0] * row_bytes);
       buffer_.resize(std::max(buffer_.size(), bytes));
       const sec::any_view after{buffer_.data(), type, before.shape()};
-      const sec::quant_params params =
-          std::visit([&](auto policy) { return observe(policy, before, tensor, row * columns); },
-                     options_.observer);
-      sec::fake_quantize(ex_, before, params, after);
+      const std::optional<std::int64_t> scales = engine_->quantize(options_, before, after);
+      if (!scales) {
+        refuse_non_finite(before, tensor, row * columns);
+      }
       result.add({.weights = before.size(),
-                  .scales = params.scales().size(),
+                  .scales = *scales,
                   .zeros = count_zeros(ex_, after),
                   .signal = squared_norm(ex_, before),
                   .noise = squared_distance(ex_, before, after)});
@@ -99,28 +99,20 @@ class quantize_run {
     return result;
   }
 
-  template <class Policy>
-  sec::quant_params<> observe(Policy policy, const sec::any_view<>& values,
-                              const stored_tensor& tensor, std::int64_t first) {
-    sec::observer watcher{ex_, policy, options_.grid, options_.per, values.shape()};
-    if constexpr (sec::range_policy<Policy>) {
-      watcher.update(ex_, values);
-    } else {
-      // Zeros are on every grid, so those of a pruned model should have no say in its range.
-      watcher.update(ex_, sec::masked{values, sec::to_mask(ex_, values)});
+  [[noreturn]] static void refuse_non_finite(const sec::any_view<>& values,
+                                             const stored_tensor& tensor, std::int64_t first) {
+    std::int64_t i = 0;
+    while (i + 1 < values.size() && std::isfinite(values[i])) {
+      ++i;
     }
-    for (std::int64_t i = 0; watcher.non_finite(ex_) > 0 && i < values.size(); ++i) {
-      if (!std::isfinite(values[i])) {
-        throw std::runtime_error("tensor \"" + tensor.name + "\" has " +
-                                 (std::isnan(values[i]) ? "NaN" : "an infinity") + " at index " +
-                                 std::to_string(first + i) + "; leave it out with --exclude");
-      }
-    }
-    return watcher.params(ex_);
+    throw std::runtime_error("tensor \"" + tensor.name + "\" has " +
+                             (std::isnan(values[i]) ? "NaN" : "an infinity") + " at index " +
+                             std::to_string(first + i) + "; leave it out with --exclude");
   }
 
   const quantize_options& options_;
   sec::cpu ex_;
+  std::unique_ptr<engine> engine_;
   safetensors_model model_;
   std::vector<const stored_tensor*> weights_;
   rewrite out_;

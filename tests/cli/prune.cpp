@@ -270,5 +270,15 @@ TEST_CASE("inspect counts zeros of either sign, and names stay text everywhere")
   here.refuses("would replace an input", "inspect in --plot in");
 }
 
+TEST_CASE("a device that cannot be used is refused by name") {
+  const shell here;
+  here.write("in", safetensors({{"w", "[1,2]", floats({1, 2})}}));
+  for (const std::string device : {"gpu", "cuda:", "cuda:-1", "cuda:0x"}) {
+    here.refuses("give cpu, cuda or cuda:N", "prune in out --sparsity 0.5 --device " + device);
+  }
+  here.refuses(SECATEUR_HAS_CUDA ? "no GPU" : "built without CUDA",
+               "prune in out --sparsity 0.5 --device cuda:99");
+}
+
 }  // namespace
 }  // namespace test

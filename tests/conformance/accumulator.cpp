@@ -5,8 +5,8 @@
 #include <secateur/secateur.hpp>
 
 #include "conformance/oracle.hpp"
+#include "conformance/solver.hpp"
 #include "support/errors.hpp"
-#include "support/executors.hpp"
 
 namespace test {
 namespace {

@@ -57,13 +57,14 @@ TEST_CASE("counting and logic agree with a vector of bools") {
     CHECK(sec::equal(ex, copy, left));
     CHECK(sec::hash(ex, copy) == sec::hash(host_executor(), on_host(copy)));
     CHECK(sec::hash(ex, copy) == sec::hash(executors()[0].ex, left));
-    CHECK(on_host(sec::mask_or(ex, copy, sec::mask_not(ex, left))) == on_host(sec::mask{ex, shape}));
+    CHECK(on_host(sec::mask_or(ex, copy, sec::mask_not(ex, left))) ==
+          on_host(sec::mask{ex, shape}));
 
     sec::mask_and(ex, left, right.view(), right.view());
-ex.wait();
+    ex.wait();
     CHECK(right.read() == combined(std::logical_and{}));
     sec::mask_not(ex, right.view(), right.view());
-ex.wait();
+    ex.wait();
     CHECK(right.read() == combined(std::not_fn(std::logical_and{})));
   });
 }
@@ -108,10 +109,10 @@ TEST_CASE("apply writes +0 over anything, copies the rest, and touches no gap") 
     const shared_vector<std::uint8_t> bytes = packed(kept);
     const sec::mask_view<space> bits{bytes.data(), bytes.size(), shape};
     sec::apply(ex, bits, std::as_const(in).view(), out.view());
-ex.wait();
+    ex.wait();
     CHECK((out.storage() == expected_out.storage()));
     sec::apply(ex, bits, in.view());
-ex.wait();
+    ex.wait();
     CHECK((in.storage() == expected_in.storage()));
   });
 }
@@ -126,17 +127,17 @@ TEST_CASE("masks convert to and from floating, bool and integer tensors") {
     tensor floats(values, shape, any_dtype(source), any_arrangement(source), source);
     guarded_mask bits(shape);
     sec::to_mask(ex, floats.view(), bits.view());
-ex.wait();
+    ex.wait();
     CHECK(bits.read() == kept);
     sec::to_tensor(ex, bits.view(), floats.view());
-ex.wait();
+    ex.wait();
     CHECK(same_bits(floats.values(), {kept.begin(), kept.end()}));
 
     const auto round_trip = [&]<class T>(T /*unused*/) {
       shared_vector<std::byte> data(kept.size() * sizeof(T));
       const sec::tensor_view view{space{}, reinterpret_cast<T*>(data.data()), shape};
       sec::to_tensor(ex, bits.view(), view);
-ex.wait();
+      ex.wait();
       CHECK(std::equal(kept.begin(), kept.end(), view.data(),
                        [](bool one, T stored) { return stored == static_cast<T>(one); }));
       CHECK(flags_of(sec::to_mask(ex, view)) == kept);

@@ -68,7 +68,8 @@ struct stream {
   }
 
   template <class Policy>
-  sec::observer<Policy, space> observed(executor& ex, Policy policy, std::initializer_list<int> order) {
+  sec::observer<Policy, space> observed(executor& ex, Policy policy,
+                                        std::initializer_list<int> order) {
     sec::observer result{ex, policy, grid, unit.given, shape};
     for (const int i : order) {
       const sec::masked input{batches[i].values.view(), batches[i].bits.view()};
@@ -290,8 +291,7 @@ reference_scale chosen_by(Policy policy, const sec::any_grid& grid, const sec::u
   std::vector<reference_scale> found;
   for (auto& [name, ex] : executors()) {
     INFO(name);
-    const auto params =
-        on_host(sec::choose_params(ex, view_of(shared), grid, by, policy));
+    const auto params = on_host(sec::choose_params(ex, view_of(shared), grid, by, policy));
     found.push_back({params.scales()[0], params.zero_points()[0], params.tensor_scale()[0]});
     CHECK(found.back().scale == found[0].scale);
     CHECK(found.back().zero_point == found[0].zero_point);

@@ -8,7 +8,7 @@
 #include <secateur/core/unit.hpp>
 #include <secateur/prune/budgets.hpp>
 
-#include "support/executors.hpp"
+#include "support/tensor.hpp"
 
 // A pruning problem as plain data, which the library and the oracle each solve in their own way.
 
@@ -48,11 +48,5 @@ struct problem {
   budget goal;
   bool tighten = false;
 };
-
-/// One mask for each layer.
-std::vector<flags> solve(executor& ex, const problem& task);
-std::vector<double> read_scores(executor& ex, method by, const layer& one);
-
-sec::unit to_unit(const unit_choice& unit);
 
 }  // namespace test

@@ -140,7 +140,7 @@ TEST_CASE("fake quantization equals the oracle on and next to ties, in place or 
         ex.wait();
         CHECK((in.storage() == one.in.storage()));
         sec::fake_quantize(ex, input, params);
-ex.wait();
+        ex.wait();
       });
       CHECK(same_tensor(out, expected));
       CHECK(same_tensor(in, expected_in_place));
@@ -192,7 +192,7 @@ TEST_CASE("the straight-through gradient is +0 where the input is clamped, NaN o
       one.with_input(one.in, [&, &ex = ex](const auto& input) {
         sec::fake_quantize_backward(ex, input, gradient.view(), one.params(ex), out.view());
         sec::fake_quantize_backward(ex, input, reused.view(), one.params(ex), reused.view());
-ex.wait();
+        ex.wait();
       });
       CHECK(same_tensor(out, expected));
       CHECK(same_bits(reused.values(), expected.values()));
@@ -226,7 +226,8 @@ TEST_CASE("learned scales and zero points get LSQ's gradients, the same on every
         sec::scale_gradient(ex, input, gradient.view(), one.params(ex),
                             sec::tensor_view{space{}, found.data(), one.unit.map.grid}, 0.25);
         sec::zero_point_gradient(ex, input, gradient.view(), one.params(ex),
-                                 sec::tensor_view{space{}, found.data() + units, one.unit.map.grid}, 0.25);
+                                 sec::tensor_view{space{}, found.data() + units, one.unit.map.grid},
+                                 0.25);
       });
       ex.wait();
       const std::vector<double> all(found.begin(), found.end());
@@ -257,7 +258,7 @@ TEST_CASE("conversion packs the oracle's codes, and dequantizes to the fake-quan
         sec::dequantize(ex, sec::convert(ex, input, one.params(ex)), out.view());
       });
       sec::dequantize(ex, own_view, one.params(ex), from_own.view());
-ex.wait();
+      ex.wait();
       CHECK((own == codes));
       CHECK((out.storage() == expected.storage()));
       CHECK((from_own.storage() == expected.storage()));
@@ -275,11 +276,11 @@ TEST_CASE("conversion names the first NaN, unless the grid has a code for it") {
         if (nan == one.expected.end() || (!one.grid.is_integer() && one.grid.bits() == 8)) {
           tensor out = one.in;
           sec::dequantize(ex, sec::convert(ex, input, one.params(ex)), out.view());
-ex.wait();
+          ex.wait();
           CHECK(same_tensor(out, one.quantized_into(one.in)));
         } else {
           CHECK_ERROR("index " + std::to_string(nan - one.expected.begin()) + " is NaN",
-(static_cast<void>(sec::convert(ex, input, one.params(ex))), ex.wait()));
+                      (static_cast<void>(sec::convert(ex, input, one.params(ex))), ex.wait()));
         }
       });
     }

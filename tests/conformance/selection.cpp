@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "conformance/oracle.hpp"
+#include "conformance/solver.hpp"
 #include "support/errors.hpp"
-#include "support/executors.hpp"
 
 namespace test {
 namespace {
@@ -152,10 +152,10 @@ TEST_CASE("a sample that misses changes the path but not the mask") {
   for (named_executor& named : executors()) {
     INFO(named.name);
     const std::int64_t fallbacks = fallbacks_in(named.ex, [&] {
-    for (const double share : {0.2, 0.4, 0.6, 0.8}) {
-      const problem task{method::level, {one}, sec::sparsity{share}};
-      CHECK(fault_in(task, solve(named.ex, task)) == "");
-    }
+      for (const double share : {0.2, 0.4, 0.6, 0.8}) {
+        const problem task{method::level, {one}, sec::sparsity{share}};
+        CHECK(fault_in(task, solve(named.ex, task)) == "");
+      }
     });
     CHECK((fallbacks > 0) == named.name.ends_with("fallback"));
   }

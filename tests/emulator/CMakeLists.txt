@@ -1,10 +1,21 @@
 # These headers come first, and so hide CUDA's runtime, gpu/block.cuh and gpu/launch.cuh.
 add_library(emulator STATIC runtime.cpp threads.cpp)
 target_include_directories(emulator BEFORE PUBLIC include ..)
+# Checking for use after return would give each of 256 fibers a second, slow stack.
+target_compile_options(emulator PUBLIC $<$<CXX_COMPILER_ID:Clang>:-fsanitize-address-use-after-return=never>)
 target_compile_features(emulator PUBLIC cxx_std_20)
 
 add_gpu_suite(emulated runtime_calls.cpp)
 target_link_libraries(emulated PRIVATE emulator secateur::secateur)
+
+if(TARGET secateur_commands)
+  set(engine ${PROJECT_SOURCE_DIR}/examples/cli/gpu_engine.cu)
+  set_source_files_properties(${engine} PROPERTIES LANGUAGE CXX)
+  add_executable(emulated_command ${engine})
+  target_link_libraries(emulated_command PRIVATE emulator secateur_commands)
+  set_target_properties(emulated_command PROPERTIES OUTPUT_NAME secateur)
+  add_command_suite(emulated emulated_command)
+endif()
 
 # The emulator must be able to fail. Copies of three headers get a fault each.
 add_executable(mutants mutants.cpp)

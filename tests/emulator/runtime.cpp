@@ -56,10 +56,10 @@ runtime& state() {
 /// Every call that can fail goes through here.
 template <class Body>
 cudaError_t call(const Body& body, cudaError_t refusal = cudaSuccess) {
-  const cudaError_t result = !machine().has_driver            ? cudaErrorInsufficientDriver
-                             : machine().devices == 0         ? cudaErrorNoDevice
+  const cudaError_t result = !machine().has_driver           ? cudaErrorInsufficientDriver
+                             : machine().devices == 0        ? cudaErrorNoDevice
                              : --machine().failing_call == 0 ? cudaErrorUnknown
-                                                              : refusal;
+                                                             : refusal;
   if (result == cudaSuccess) {
     body();
   } else {
@@ -143,7 +143,8 @@ cudaError_t allocate_now(void** data, std::size_t bytes, cudaMemoryType type) {
 }
 
 void release(void* data) {
-  state().counts.live_allocations -= static_cast<int>(state().memory.erase(static_cast<char*>(data)));
+  state().counts.live_allocations -=
+      static_cast<int>(state().memory.erase(static_cast<char*>(data)));
   ::operator delete(data, alignment);
 }
 
@@ -189,10 +190,10 @@ cudaError_t launch_grid(cudaStream_t stream, int blocks, std::function<void()> k
 using namespace emulator;
 
 const char* cudaGetErrorString(cudaError_t error) {
-  constexpr const char* texts[] = {"no error",         "out of memory",
-                                   "no driver",     "no device",       "invalid device",
-                                   "wrong stream",  "not ready",       "not allowed in a capture",
-                                   "unknown error"};
+  constexpr const char* texts[] = {
+      "no error",       "out of memory", "no driver", "no device",
+      "invalid device", "wrong stream",  "not ready", "not allowed in a capture",
+      "unknown error"};
   return texts[error];
 }
 
@@ -332,7 +333,8 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   return call([&] {
-    *status = resolved(stream).captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    *status =
+        resolved(stream).captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   });
 }
 

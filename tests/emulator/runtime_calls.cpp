@@ -12,8 +12,7 @@ emulator::counters counted_in(const Work& work) {
   work();
   const emulator::counters& after = emulator::counted();
   return {after.launches - before.launches, after.waits - before.waits,
-          after.allocations - before.allocations,
-          after.live_allocations - before.live_allocations};
+          after.allocations - before.allocations, after.live_allocations - before.live_allocations};
 }
 
 TEST_CASE("no driver, no GPU and no memory each have a clear error") {

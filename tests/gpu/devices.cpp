@@ -22,9 +22,9 @@ TEST_CASE("a GPU that is not there, and a view that the GPU cannot read, are ref
   sec::gpu ex;
   sec::mask bits{ex, {4}};
   tensor w = gaussian(1, {5});
-  CHECK_ERROR("must be aligned to 4 bytes",
-              sec::apply(ex, bits,
-                         sec::any_view<space>{w.view().writable_data() + 2, w.dtype(), {4}}));
+  CHECK_ERROR(
+      "must be aligned to 4 bytes",
+      sec::apply(ex, bits, sec::any_view<space>{w.view().writable_data() + 2, w.dtype(), {4}}));
   float on_stack[4] = {};
   if (sec::detail::gpu_access::state(ex).reads_any_memory == 0) {
     CHECK_ERROR("a device view points to host memory",
@@ -147,7 +147,8 @@ TEST_CASE_TEMPLATE("typed views give the CPU's masks", T, sec::half, double) {
   tensor w = gaussian(1, {30, 70}, sec::dtype_of<T>);
   const sec::mask bits = sec::allocate(ex, sec::level{w.view().as<const T>()}, sec::sparsity{0.5});
   ex.wait();
-  CHECK(on_host(bits) == sec::allocate(host_executor(), sec::level{host_view(w)}, sec::sparsity{0.5}));
+  CHECK(on_host(bits) ==
+        sec::allocate(host_executor(), sec::level{host_view(w)}, sec::sparsity{0.5}));
 }
 
 }  // namespace

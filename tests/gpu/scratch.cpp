@@ -46,7 +46,8 @@ TEST_CASE("scratch_bytes is enough for large tensors") {
          [&](sec::gpu& ex, const sec::any_view<space>& w) {
            sec::mask bits{ex, w.shape()};
            sec::tighten(ex, sec::l1{w, by}, sec::sparsity{0.5}, bits);
-           static_cast<void>(sec::choose_params(ex, w, sec::int_grid{}, by, sec::percentile{99, 16}));
+           static_cast<void>(
+               sec::choose_params(ex, w, sec::int_grid{}, by, sec::percentile{99, 16}));
          });
   }
 }

@@ -92,7 +92,9 @@ TEST_CASE("a captured global selection keeps its table while other calls go on")
   sec::gpu ex{stream};
   model captured(ex, 5, 300);
   model other(ex, 5, 200);
-  const auto prune = [&](model& net) { sec::allocate(ex, net.criteria, sec::global{0.5}, net.masks); };
+  const auto prune = [&](model& net) {
+    sec::allocate(ex, net.criteria, sec::global{0.5}, net.masks);
+  };
   prune(captured);
   const graph selection(stream, [&] { prune(captured); });
   ex.wait();

@@ -22,8 +22,8 @@ std::string error_from(const Call& call) {
 }  // namespace test
 
 /// Checks that an expression throws a sec::error whose message holds `text`.
-#define CHECK_ERROR(text, ...)                                                             \
-  do {                                                                                     \
+#define CHECK_ERROR(text, ...)                                                                \
+  do {                                                                                        \
     const std::string error_text = test::error_from([&] { static_cast<void>(__VA_ARGS__); }); \
-    CHECK_MESSAGE(error_text.find(text) != std::string::npos, error_text);                       \
+    CHECK_MESSAGE(error_text.find(text) != std::string::npos, error_text);                    \
   } while (false)

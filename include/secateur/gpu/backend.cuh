@@ -226,9 +226,10 @@ struct primitives {
                      const masked_input<device>& in, std::byte* codes, const Missing& missing) {
     const std::int64_t size = in.values.size();
     with_real(in.values, [&]<class Real>(Real /*unused*/) {
-      launch_each(ex, ceil_div(size, 8),
-                  encode_piece<bound_rule<Real, Rule, 1>>{
-                      {ex, rule, in}, {ex, scales}, {codes, rule.format.bits}, size, fault_sink(ex)});
+      launch_each(
+          ex, ceil_div(size, 8),
+          encode_piece<bound_rule<Real, Rule, 1>>{
+              {ex, rule, in}, {ex, scales}, {codes, rule.format.bits}, size, fault_sink(ex)});
       commit_fault<decltype(missing.report(0))>(ex, missing);
     });
   }

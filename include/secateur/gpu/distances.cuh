@@ -99,8 +99,8 @@ class distance_batch {
     const std::int64_t parts =
         std::max<std::int64_t>(1, std::min({tiles, blocks_to_fill_a_gpu / tiles, length / 64}));
     double* const partial = parts > 1 ? scratch_.take<double>(parts * channels) : scores;
-    distances_.add({operand(ex_, field.input), bits.kept_elements, bits.kept_units, channels, length,
-                    divisor(field.channels.inner), tiles, parts, partial});
+    distances_.add({operand(ex_, field.input), bits.kept_elements, bits.kept_units, channels,
+                    length, divisor(field.channels.inner), tiles, parts, partial});
     if (parts > 1) {
       joins_.add({{scores}, partial, channels, parts});
     }

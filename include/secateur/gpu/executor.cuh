@@ -140,7 +140,8 @@ class gpu {
   [[nodiscard]] static std::size_t scratch_bytes(Elements elements, Units units = 0,
                                                  Tensors tensors = 1) {
     const auto count = [](auto value) { return static_cast<std::size_t>(shape{value}.size()); };
-    return count(elements) / 2 + 32 * count(units) + 4096 * count(tensors) + (std::size_t{12} << 20);
+    return count(elements) / 2 + 32 * count(units) + 4096 * count(tensors) +
+           (std::size_t{12} << 20);
   }
 
  private:

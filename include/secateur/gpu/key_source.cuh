@@ -113,7 +113,8 @@ struct key_source<Key, mapped_field<Operands, Rank, Finish>> {
 template <class Source>
 SECATEUR_DEVICE const job_entry<Source>& entry_at(const job_table<Source>& sources,
                                                   std::int64_t position) {
-  return sources.find(position, [](const job_entry<Source>& one) { return one.job.first_position; });
+  return sources.find(position,
+                      [](const job_entry<Source>& one) { return one.job.first_position; });
 }
 
 struct nan_score {

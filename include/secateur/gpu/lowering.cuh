@@ -138,8 +138,14 @@ void lower(gpu& ex, scratch_scope& scratch, std::int64_t tensors, const FieldAt&
     const selection_bits& own = bits[t];
     visit_field(field_at(t), [&]<class Form>(const Form& field) {
       if constexpr (is_mapped<Form>) {
-        use(source{{ex, field.inputs}, field.rank, field.finish, nullptr, own.kept_units,
-                   own.result, own.units, position});
+        use(source{{ex, field.inputs},
+                   field.rank,
+                   field.finish,
+                   nullptr,
+                   own.kept_units,
+                   own.result,
+                   own.units,
+                   position});
       } else {
         use(source{{}, {}, {}, scores, own.kept_units, own.result, own.units, position});
       }
@@ -151,7 +157,7 @@ void lower(gpu& ex, scratch_scope& scratch, std::int64_t tensors, const FieldAt&
 template <class FieldAt, class User>
 void with_gpu_key(std::int64_t tensors, const FieldAt& field_at, const User& use) {
   with_key_type(tensors, field_at, [&]<class Key>(Key /*unused*/, dtype /*precision*/) {
-    use(std::conditional_t<sizeof(Key) == 8, std::int64_t, std::int32_t>{});
+    use(std::conditional_t < sizeof(Key) == 8, std::int64_t, std::int32_t > {});
   });
 }
 

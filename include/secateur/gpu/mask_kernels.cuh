@@ -75,7 +75,8 @@ struct pack_piece {
 
   SECATEUR_DEVICE void operator()(std::int64_t i) const {
     const auto values = in.read<Bits>(piece_at(i * 8, size));
-    write_lanes(out, i * 8, lanes_where([&](int j) { return (values.lane[j] & significant) != 0; }));
+    write_lanes(out, i * 8,
+                lanes_where([&](int j) { return (values.lane[j] & significant) != 0; }));
   }
 };
 

@@ -145,8 +145,13 @@ inline count_unit_parts plan_counting(gpu& ex, const masked_input<device>& in, c
   const std::int64_t parts =
       std::max(std::min(blocks_to_fill_a_gpu / geometry.units(), geometry.pieces() / 512),
                ceil_div(geometry.pieces(), pieces_in_32_bits));
-  return {observed_input(ex, in), geometry, ranges, reinterpret_cast<std::uint64_t*>(counts), bins,
-          parts, ceil_div(geometry.pieces(), parts)};
+  return {observed_input(ex, in),
+          geometry,
+          ranges,
+          reinterpret_cast<std::uint64_t*>(counts),
+          bins,
+          parts,
+          ceil_div(geometry.pieces(), parts)};
 }
 
 /// A thread copies the values of one unit after another to its own stretch of scratch.

@@ -75,7 +75,8 @@ struct unless_halted {
 /// How many blocks share these tasks. Kernels whose blocks are dear to start ask for fewer.
 inline std::int64_t blocks_for(gpu& ex, std::int64_t tasks, int per_processor = 32) {
   const gpu_state& state = state_of(ex);
-  return std::min({tasks, state.tuning.most_blocks, std::int64_t{state.processors} * per_processor});
+  return std::min(
+      {tasks, state.tuning.most_blocks, std::int64_t{state.processors} * per_processor});
 }
 
 template <class Kernel>

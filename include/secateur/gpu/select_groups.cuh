@@ -23,7 +23,9 @@ struct select_in_octet {
     const piece part = piece_at(i * 8, source.size);
     const octet<Key> keys = source.keys(part);
     source.note_nan(faults, part.first, keys);
-    const std::uint32_t kept = m == 4 ? highest<4>(keys) : m == 8 ? highest<8>(keys) : highest<2>(keys);
+    const std::uint32_t kept = m == 4   ? highest<4>(keys)
+                               : m == 8 ? highest<8>(keys)
+                                        : highest<2>(keys);
     write_lanes(source.result, part.first, kept & part.lanes());
   }
 

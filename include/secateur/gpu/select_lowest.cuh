@@ -140,8 +140,8 @@ struct draw_sample {
   SECATEUR_DEVICE void operator()(std::int64_t i) const {
     const std::int64_t rest = plan.units - stretch.value() * plan.samples;
     const auto random = static_cast<std::int64_t>(scramble(static_cast<std::uint64_t>(i)) >> 1U);
-    const std::int64_t position = i * stretch.value() + samples.divide(i * rest).quotient +
-                                  stretch.divide(random).remainder;
+    const std::int64_t position =
+        i * stretch.value() + samples.divide(i * rest).quotient + stretch.divide(random).remainder;
     const Source& source = entry_at(sources, position).job;
     plan.list.put(i, source.key(position - source.first_position), position);
   }
@@ -271,7 +271,8 @@ struct write_selection {
     if (plan.state->band_holds_cut) {
       const auto band = static_cast<std::int64_t>(plan.state->in_band);
       for (std::int64_t i = grid_rank(); i < band; i += grid_size()) {
-        if (const auto position = plan.list.positions[i]; found.covers(plan.list.keys[i], position)) {
+        if (const auto position = plan.list.positions[i];
+            found.covers(plan.list.keys[i], position)) {
           const Source& source = entry_at(sources, position).job;
           clear_lanes(source.result, position - source.first_position, 1);
         }
@@ -318,9 +319,9 @@ void select_lowest_units(gpu& ex, const job_table<Source>& sources, std::int64_t
   const int passes = cut_search<Key>::passes(plan.position_bits);
   launch_each(ex, digit_count, start_selection<Key>{plan});
   if (plan.samples > 0) {
-    launch_each(ex, plan.samples,
-                draw_sample<Source>{plan, sources, divisor(plan.samples),
-                                    divisor(units / plan.samples)});
+    launch_each(
+        ex, plan.samples,
+        draw_sample<Source>{plan, sources, divisor(plan.samples), divisor(units / plan.samples)});
     for (int pass = 0; pass < passes; ++pass) {
       launch(ex, 2 * blocks_for(ex, ceil_div(plan.samples, digit_count), 1),
              narrow_bracket<Key>{plan});

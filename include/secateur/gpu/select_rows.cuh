@@ -6,8 +6,8 @@
 #include "secateur/gpu/key_source.cuh"
 
 // The k lowest units of each row, one block to a row. It counts the row until the candidates fit
-// shared memory, usually once. A second read, from the GPU's cache, writes the bits that are certain
-// and sets the candidates aside, and the search ends among those.
+// shared memory, usually once. A second read, from the GPU's cache, writes the bits that are
+// certain and sets the candidates aside, and the search ends among those.
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE::on_gpu {
 
@@ -71,7 +71,8 @@ struct select_each_row {
       source.note_nan(faults, part.first, keys);
       const std::uint32_t open =
           search.is_done() ? 0 : search.candidate_lanes(keys, part.first) & part.lanes();
-      const std::uint32_t pruned = search.highest().covered(keys, part.first) & part.lanes() & ~open;
+      const std::uint32_t pruned =
+          search.highest().covered(keys, part.first) & part.lanes() & ~open;
       if (owns_words) {
         write_lanes(source.result, part.first, ~pruned);
       } else {

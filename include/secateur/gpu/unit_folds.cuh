@@ -68,9 +68,9 @@ struct fold_plan {
     const auto some = static_cast<unsigned>(std::min<std::int64_t>(pieces, warp_size));
     team_shift = std::countr_zero(across ? 1 : pieces >= 1024 ? block_size : std::bit_floor(some));
     constexpr std::int64_t threads_to_fill_a_gpu = 1 << 18;
-    parts = std::max<std::int64_t>(
-        1, std::min({threads_to_fill_a_gpu / (units.value() << team_shift),
-                     pieces >> team_shift >> 2, geometry.unit_size() / 64}));
+    parts =
+        std::max<std::int64_t>(1, std::min({threads_to_fill_a_gpu / (units.value() << team_shift),
+                                            pieces >> team_shift >> 2, geometry.unit_size() / 64}));
     pieces_in_part = ceil_div(pieces, parts);
   }
 

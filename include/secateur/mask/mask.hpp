@@ -53,8 +53,7 @@ class mask {
   template <executor Executor>
   SECATEUR_INLINE mask(Executor& ex, const secateur::shape& extents,
                        detail::uninitialized /*unused*/)
-      : shape_(extents),
-        bits_(detail::make_buffer<Space>(ex, mask_bytes(extents.size()))) {}
+      : shape_(extents), bits_(detail::make_buffer<Space>(ex, mask_bytes(extents.size()))) {}
 
   mask(const mask&) = default;
   mask(mask&& other) noexcept { swap(other); }

@@ -146,8 +146,7 @@ class quantized_tensor {
                                    quant_params<Space>&& params)
       : shape_(params.view(extents).units().shape()),
         params_(std::move(params)),
-        codes_(detail::make_buffer<Space>(
-            ex, code_bytes(params_.grid(), extents.size()))) {}
+        codes_(detail::make_buffer<Space>(ex, code_bytes(params_.grid(), extents.size()))) {}
 
   std::uint8_t* data() { return static_cast<std::uint8_t*>(codes_.data()); }
 

@@ -220,7 +220,7 @@ class quant_params {
   /// One scale for each unit of a tensor of shape `extents`, with the symmetric grid's zero point.
   /// `tensor_scale` is for NVFP4, whose `scales` are the E4M3 ones.
   template <executor Executor, floating_view Scales>
-  SECATEUR_INLINE quant_params(Executor& ex, const any_grid& grid, const unit& by,
+  SECATEUR_INLINE quant_params(Executor& ex, const any_grid& grid, const secateur::unit& by,
                                const shape& extents, const Scales& scales, double tensor_scale = 1)
       : quant_params(ex, grid, {by, extents}, static_cast<float>(tensor_scale)) {
     assign(ex, scales, detail::constant_values{detail::fixed_zero_point(grid)}, false);
@@ -228,7 +228,7 @@ class quant_params {
 
   /// One scale and one zero point for each unit. Zero points may be of an integer type.
   template <executor Executor, floating_view Scales, flag_view ZeroPoints>
-  SECATEUR_INLINE quant_params(Executor& ex, const any_grid& grid, const unit& by,
+  SECATEUR_INLINE quant_params(Executor& ex, const any_grid& grid, const secateur::unit& by,
                                const shape& extents, const Scales& scales,
                                const ZeroPoints& zero_points)
       : quant_params(ex, grid, {by, extents}, 1) {
@@ -308,8 +308,7 @@ class quant_params {
                                const detail::unit_layout& layout, float tensor_scale)
       : grid_(grid),
         layout_(layout),
-        floats_(detail::make_buffer<Space>(
-            ex, detail::scale_table::bytes(grid, layout.count()))) {
+        floats_(detail::make_buffer<Space>(ex, detail::scale_table::bytes(grid, layout.count()))) {
     if (tensor_scale != 1 && !detail::has_tensor_scale(grid)) {
       detail::fail("the tensor scale is ", tensor_scale, ", but only nvfp4 has one, not ", grid);
     }

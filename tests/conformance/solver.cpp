@@ -1,6 +1,6 @@
 // The one file of the suite that instantiates every criterion with every budget.
 
-#include "conformance/problem.hpp"
+#include "conformance/solver.hpp"
 
 #include <deque>
 

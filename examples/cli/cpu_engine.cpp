@@ -1,0 +1,31 @@
+#include "engine_work.hpp"
+
+namespace cli {
+namespace {
+
+class cpu_engine final : public engine {
+ public:
+  explicit cpu_engine(sec::cpu& ex) : ex_(ex) {}
+
+  std::vector<sec::mask<>> allocate(const prune_options& options,
+                                    std::span<const ranked_tensor> tensors) override {
+    return allocate_on(ex_, options, tensors, [](const sec::any_view<>& view) { return view; });
+  }
+
+  std::optional<std::int64_t> quantize(const quantize_options& options, const sec::any_view<>& in,
+                                       const sec::any_view<>& out) override {
+    return quantize_on(ex_, options, in, out);
+  }
+
+  /// Such a slab stays in the cache, and has few histograms.
+  [[nodiscard]] slab_limits slab() const override { return {2 << 20, 256}; }
+
+ private:
+  sec::cpu& ex_;
+};
+
+}  // namespace
+
+std::unique_ptr<engine> make_cpu_engine(sec::cpu& ex) { return std::make_unique<cpu_engine>(ex); }
+
+}  // namespace cli

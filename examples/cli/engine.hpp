@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <secateur/core/any_view.hpp>
+#include <secateur/cpu/executor.hpp>
+#include <secateur/mask/mask.hpp>
+
+#include "commands.hpp"
+
+namespace cli {
+
+/// A weight and, for taylor, its gradient.
+struct ranked_tensor {
+  sec::any_view<> weight;
+  sec::any_view<> gradient;
+};
+
+struct slab_limits {
+  std::int64_t bytes;
+  std::int64_t rows;
+};
+
+/// The work that --device moves. Inputs and results are on the host.
+class engine {
+ public:
+  virtual ~engine() = default;
+
+  /// One mask for each tensor. There are several only under --scope global.
+  virtual std::vector<sec::mask<>> allocate(const prune_options& options,
+                                            std::span<const ranked_tensor> tensors) = 0;
+
+  /// Returns the number of scales, or nothing if a value is not finite. Both views are contiguous.
+  virtual std::optional<std::int64_t> quantize(const quantize_options& options,
+                                               const sec::any_view<>& in,
+                                               const sec::any_view<>& out) = 0;
+
+  /// The most that `quantize` should be given at once.
+  [[nodiscard]] virtual slab_limits slab() const = 0;
+};
+
+std::unique_ptr<engine> make_cpu_engine(sec::cpu& ex);
+std::unique_ptr<engine> make_gpu_engine(sec::cpu& host, sec::device which);
+
+inline std::unique_ptr<engine> make_engine(sec::cpu& ex, const rewrite_options& options) {
+  return options.gpu ? make_gpu_engine(ex, *options.gpu) : make_cpu_engine(ex);
+}
+
+}  // namespace cli

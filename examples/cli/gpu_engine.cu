@@ -1,0 +1,88 @@
+#include <cstddef>
+#include <stdexcept>
+#include <string>
+
+#include <secateur/gpu.cuh>
+
+#include "engine_work.hpp"
+
+namespace cli {
+namespace {
+
+void check(cudaError_t result, const std::string& action) {
+  if (result != cudaSuccess) {
+    throw std::runtime_error("CUDA could not " + action + ": " + cudaGetErrorString(result));
+  }
+}
+
+std::size_t bytes_of(const sec::any_view<>& view) {
+  return static_cast<std::size_t>(view.size() * size_of(view.dtype()));
+}
+
+/// Owns copies of contiguous tensors on the current GPU.
+class device_copies {
+ public:
+  sec::any_view<sec::device> add(const sec::any_view<>& view) {
+    void* data = nullptr;
+    const std::size_t bytes = bytes_of(view);
+    owned_.emplace_back();
+    check(cudaMalloc(&data, bytes), "allocate " + std::to_string(bytes) + " bytes for a tensor");
+    owned_.back().reset(data);
+    check(cudaMemcpy(data, view.data(), bytes, cudaMemcpyDefault), "copy a tensor to the GPU");
+    return {sec::device{}, data, view.dtype(), view.shape()};
+  }
+
+ private:
+  struct release {
+    void operator()(void* data) const {
+      cudaDeviceSynchronize();
+      cudaFree(data);
+    }
+  };
+
+  std::vector<std::unique_ptr<void, release>> owned_;
+};
+
+/// Copies and kernels share the default stream, which orders them.
+class gpu_engine final : public engine {
+ public:
+  gpu_engine(sec::cpu& host, sec::device which) : host_(host), ex_(which) {
+    check(cudaSetDevice(ex_.space().ordinal), "switch GPUs");
+  }
+
+  std::vector<sec::mask<>> allocate(const prune_options& options,
+                                    std::span<const ranked_tensor> tensors) override {
+    device_copies copies;
+    const auto bring = [&](const sec::any_view<>& view) { return copies.add(view); };
+    std::vector<sec::mask<>> masks;
+    for (const sec::mask<sec::device>& bits : allocate_on(ex_, options, tensors, bring)) {
+      masks.push_back(bits.to(host_));
+    }
+    return masks;
+  }
+
+  std::optional<std::int64_t> quantize(const quantize_options& options, const sec::any_view<>& in,
+                                       const sec::any_view<>& out) override {
+    device_copies copies;
+    const sec::any_view<sec::device> values = copies.add(in);
+    const std::optional<std::int64_t> scales = quantize_on(ex_, options, values, values);
+    ex_.wait();
+    check(cudaMemcpy(out.writable_data(), values.data(), bytes_of(out), cudaMemcpyDefault),
+          "copy a tensor from the GPU");
+    return scales;
+  }
+
+  [[nodiscard]] slab_limits slab() const override { return {64 << 20, 8192}; }
+
+ private:
+  sec::cpu& host_;
+  sec::gpu ex_;
+};
+
+}  // namespace
+
+std::unique_ptr<engine> make_gpu_engine(sec::cpu& host, sec::device which) {
+  return std::make_unique<gpu_engine>(host, which);
+}
+
+}  // namespace cli

@@ -1,0 +1,48 @@
+# The conformance suite and the tests of this folder, for a real GPU or for the emulator.
+
+set(device_cases ${conformance_cases} gpu/devices.cpp gpu/scratch.cpp gpu/streams.cpp)
+set(host_parts ${oracles} support/tensor.cpp gpu/main.cpp)
+list(TRANSFORM device_cases PREPEND ${PROJECT_SOURCE_DIR}/tests/)
+list(TRANSFORM host_parts PREPEND ${PROJECT_SOURCE_DIR}/tests/)
+
+function(add_gpu_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 LABELS gpu)
+endfunction()
+
+function(add_gpu_suite name)
+  add_executable(${name} ${device_cases} ${host_parts} ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_definitions(${name} PRIVATE SECATEUR_TEST_GPU DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+  target_link_libraries(${name} PRIVATE doctest::doctest)
+  add_gpu_test(${name}_selection ${name} --source-file=*selection.cpp)
+  add_gpu_test(${name}_others ${name} --source-file-exclude=*selection.cpp)
+endfunction()
+
+function(add_command_suite name command)
+  add_executable(${name}_cli ../cli/device.cpp ../gpu/main.cpp ../support/tensor.cpp)
+  add_dependencies(${name}_cli ${command})
+  target_include_directories(${name}_cli PRIVATE ..)
+  target_compile_definitions(${name}_cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:${command}>")
+  target_link_libraries(${name}_cli PRIVATE
+    ${runtime} secateur::secateur doctest::doctest nlohmann_json::nlohmann_json)
+  add_gpu_test(${name}_cli ${name}_cli)
+endfunction()
+
+if(SECATEUR_EMULATE_GPU)
+  set(runtime emulator)
+  add_subdirectory(../emulator emulator)
+endif()
+
+if(SECATEUR_ENABLE_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  set(runtime CUDA::cudart_static)
+  set_source_files_properties(${device_cases} PROPERTIES LANGUAGE CUDA)
+  add_gpu_suite(gpu)
+  target_link_libraries(gpu PRIVATE secateur::cuda ${runtime})
+  if(TARGET secateur_cli)
+    add_command_suite(gpu secateur_cli)
+    add_gpu_test(own_kernel own_kernel)
+    set_tests_properties(own_kernel PROPERTIES SKIP_REGULAR_EXPRESSION "no GPU")
+  endif()
+endif()
