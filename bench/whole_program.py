@@ -17,6 +17,12 @@ from safetensors.torch import save_file
 
 ROOT = Path(__file__).resolve().parent.parent
 Command = list[str | Path]
+ONE_MASK = """#include <secateur/secateur.hpp>
+namespace sec = secateur;
+sec::mask<> prune(sec::cpu& ex, sec::tensor_view<float> w) {
+  return sec::allocate(ex, sec::level{w}, sec::sparsity{0.5});
+}
+"""
 
 
 def seconds(command: Command) -> float:
@@ -64,7 +70,8 @@ def measure_checkpoint(secateur: str, folder: Path) -> dict[str, float]:
 
 
 def compile_seconds(folder: Path) -> float:
-    source = ROOT / "tests" / "build" / "mixed_spaces.cpp"  # the umbrella and one level mask
+    source = folder / "one.cpp"
+    source.write_text(ONE_MASK)
     command: Command = ["g++", "-std=c++20", "-O2", "-I", ROOT / "include", "-c", source]
     return statistics.median(seconds([*command, "-o", folder / "one.o"]) for _ in range(5))
 

@@ -49,7 +49,7 @@ target_include_directories(unmixed_spaces PRIVATE emulator/include .)
 target_link_libraries(unmixed_spaces PRIVATE secateur::secateur)
 
 if(NOT CMAKE_CROSSCOMPILING)
-  foreach(script consumers headers)
+  foreach(script consumers docs headers)
     add_test(NAME ${script} COMMAND
       ${CMAKE_CURRENT_SOURCE_DIR}/build/${script} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
   endforeach()
