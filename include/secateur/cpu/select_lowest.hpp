@@ -43,7 +43,7 @@ class lowest_selector {
     chunk* next = chunks_;
     for (std::int64_t t = 0; t < keys.tensors; ++t) {
       for (std::int64_t first = 0; first < keys.sources[t].size; first += chunk_size) {
-        *next++ = {
+        *next++ = chunk{
             .source = keys.sources + t, .first = first, .words = bits[t].result + first / 64};
       }
     }

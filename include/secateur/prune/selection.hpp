@@ -89,9 +89,11 @@ void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget&
   for (std::int64_t t = 0; t < tensors; ++t) {
     const tiling& units = criteria[t].units();
     const auto target = write_bits(masks[t]);
-    bits[t] = {.elements = target.size(),
-               .units = units.grid().size(),
-               .result = tighten || !units.is_by_elements() ? staged : target.words()};
+    // nvcc drops the designators here unless the type is named.
+    bits[t] =
+        selection_bits{.elements = target.size(),
+                       .units = units.grid().size(),
+                       .result = tighten || !units.is_by_elements() ? staged : target.words()};
     if (tighten) {
       bits[t].kept_elements = bits[t].kept_units = target.words();
     }
