@@ -100,7 +100,7 @@ void add_structured() {
 }
 
 template <class T>
-void add_all() {
+void add_pruning() {
   add_elementwise<T>();
   add_structured<T>();
   add<T>("apply_in_place", [](sec::cpu& ex, const auto& time) {
@@ -115,8 +115,8 @@ void add_all() {
 }  // namespace
 
 void add_pruning_benchmarks() {
-  add_all<float>();
-  add_all<sec::bfloat16>();
+  add_pruning<float>();
+  add_pruning<sec::bfloat16>();
 }
 
 }  // namespace bench

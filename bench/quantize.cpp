@@ -88,7 +88,7 @@ void add_conversion(const std::string& name, const sec::any_grid& grid, const se
 }
 
 template <class T>
-void add_all() {
+void add_quantization() {
   add_fake_quantization<T>();
   add_observer<T>("min_max_tensor", sec::min_max{}, sec::whole_tensor{});
   add_observer<T>("min_max_channels", sec::min_max{}, sec::channels{0});
@@ -103,8 +103,8 @@ void add_all() {
 }  // namespace
 
 void add_quantization_benchmarks() {
-  add_all<float>();
-  add_all<sec::bfloat16>();
+  add_quantization<float>();
+  add_quantization<sec::bfloat16>();
 }
 
 }  // namespace bench

@@ -12,14 +12,14 @@
 namespace cli {
 namespace {
 
-struct outcome {
+struct pruned_totals {
   std::int64_t weights = 0;
   std::int64_t pruned = 0;
   std::int64_t zeros = 0;  ///< More than `pruned` if the input had zeros that the mask keeps.
   double norm_before = 0;
   double norm_after = 0;
 
-  void add(const outcome& other) {
+  void add(const pruned_totals& other) {
     weights += other.weights;
     pruned += other.pruned;
     zeros += other.zeros;
@@ -112,7 +112,7 @@ class prune_run {
   void write(const stored_tensor& tensor, sec::mask<> bits) {
     const sec::dtype type = tensor.floating_dtype().value_or(sec::dtype::float32);
     const auto width = static_cast<std::size_t>(size_of(type));
-    outcome result{.weights = bits.size(), .pruned = sec::count_pruned(ex_, bits)};
+    pruned_totals result{.weights = bits.size(), .pruned = sec::count_pruned(ex_, bits)};
     for (std::size_t first = 0; first < tensor.bytes.size(); first += buffer_.size()) {
       const std::size_t bytes = std::min(buffer_.size(), tensor.bytes.size() - first);
       const sec::any_view<> before = flat_view(tensor.bytes.subspan(first, bytes), type);
@@ -132,7 +132,7 @@ class prune_run {
   }
 
   void report() const {
-    outcome total;
+    pruned_totals total;
     table rows{{"tensor", "shape", "sparsity", "norm kept"}};
     auto tensors = nlohmann::ordered_json::array();
     for (const auto& [tensor, result] : outcomes_) {
@@ -155,7 +155,8 @@ class prune_run {
   std::vector<const stored_tensor*> weights_;
   rewrite out_;
   std::vector<std::byte> buffer_ = std::vector<std::byte>(std::size_t{2} << 20U);
-  std::map<const stored_tensor*, outcome> outcomes_;  ///< The model's tensors lie in name order.
+  std::map<const stored_tensor*, pruned_totals>
+      outcomes_;  ///< The model's tensors lie in name order.
   std::map<std::string, sec::mask<>> masks_;
 };
 

@@ -10,14 +10,14 @@
 namespace cli {
 namespace {
 
-struct outcome {
+struct quantized_totals {
   std::int64_t weights = 0;
   std::int64_t scales = 0;
   std::int64_t zeros = 0;
   double signal = 0;
   double noise = 0;
 
-  void add(const outcome& other) {
+  void add(const quantized_totals& other) {
     weights += other.weights;
     scales += other.scales;
     zeros += other.zeros;
@@ -51,11 +51,11 @@ class quantize_run {
         out_(model_, options) {}
 
   void run() {
-    outcome total;
+    quantized_totals total;
     table rows{{"tensor", "shape", "scales", "sparsity", "SNR"}};
     auto tensors = nlohmann::ordered_json::array();
     for (const stored_tensor* tensor : weights_) {
-      const outcome result = write(*tensor);
+      const quantized_totals result = write(*tensor);
       total.add(result);
       rows.push_back(result.row(tensor->name, tensor->shape_text()));
       tensors.push_back(describe(*tensor, result.json()));
@@ -70,7 +70,7 @@ class quantize_run {
  private:
   /// A tensor is a matrix with one row for each index of axis 0. Where no scale depends on more
   /// than one row, it goes through in slabs.
-  outcome write(const stored_tensor& tensor) {
+  quantized_totals write(const stored_tensor& tensor) {
     const sec::dtype type = tensor.floating_dtype().value_or(sec::dtype::float32);
     const auto rows = static_cast<std::int64_t>(tensor.shape.size() < 2 ? 1 : tensor.shape[0]);
     const std::int64_t columns = tensor.size() / rows;
@@ -78,7 +78,7 @@ class quantize_run {
     const slab_limits most = engine_->slab();
     const std::int64_t slab =
         options_.spans_rows ? rows : std::clamp<std::int64_t>(most.bytes / row_bytes, 1, most.rows);
-    outcome result;
+    quantized_totals result;
     for (std::int64_t row = 0; row < rows; row += slab) {
       const sec::any_view before{
           tensor.bytes.data() + row * row_bytes, type, {std::min(slab, rows - row), columns}};

@@ -8,7 +8,7 @@
 namespace test {
 namespace {
 
-std::string model(const std::vector<float>& weight, const std::string& shape = "[2,4]") {
+std::string one_layer(const std::vector<float>& weight, const std::string& shape = "[2,4]") {
   return safetensors({{"steps", "[1,3]", "abc", "I8"},
                       {"a.bias", "[2]", floats({0.3F, 9})},
                       {"a.weight", shape, floats(weight)}});
@@ -17,9 +17,9 @@ std::string model(const std::vector<float>& weight, const std::string& shape = "
 std::string quantized(const std::vector<float>& weight, const std::string& options,
                       const std::string& shape = "[2,4]") {
   const shell here;
-  here.write("in", model(weight, shape));
+  here.write("in", one_layer(weight, shape));
   here.ok("quantize in out " + options);
-  CHECK(here.read("in") == model(weight, shape));
+  CHECK(here.read("in") == one_layer(weight, shape));
   return here.read("out");
 }
 
@@ -31,26 +31,26 @@ std::vector<float> last_floats(const std::string& file, std::size_t count) {
 
 TEST_CASE("each unit and grid moves the weights to its levels, and all else passes through") {
   const std::vector<float> w = {-7.5F, 1.2F, 0, 3.75F, 15, -3.1F, 0.9F, 1.875F};
-  CHECK(quantized(w, "--bits 4") == model({-8, 1, 0, 4, 14, -4, 0, 2}));
+  CHECK(quantized(w, "--bits 4") == one_layer({-8, 1, 0, 4, 14, -4, 0, 2}));
   CHECK(quantized(w, "--bits 4 --per channel --threads 3", "[2,1,2,2]") ==
-        model({-8, 1, 0, 4, 14, -4, 0, 2}, "[2,1,2,2]"));
-  CHECK(quantized(w, "--bits 4 --per tensor") == model({-8, 2, 0, 4, 14, -4, 0, 2}));
-  CHECK(quantized(w, "--bits 4 --per group:2") == model({-8, 1, 0, 3.5F, 14, -4, 1, 1.75F}));
-  CHECK(quantized(w, "--bits 4 --per group:3") == model({-8, 1, 0, 3.5F, 14, -4, 0, 1.75F}));
+        one_layer({-8, 1, 0, 4, 14, -4, 0, 2}, "[2,1,2,2]"));
+  CHECK(quantized(w, "--bits 4 --per tensor") == one_layer({-8, 2, 0, 4, 14, -4, 0, 2}));
+  CHECK(quantized(w, "--bits 4 --per group:2") == one_layer({-8, 1, 0, 3.5F, 14, -4, 1, 1.75F}));
+  CHECK(quantized(w, "--bits 4 --per group:3") == one_layer({-8, 1, 0, 3.5F, 14, -4, 0, 1.75F}));
   CHECK(quantized({0, 1.2F, 2.6F, 3, -1, 0.4F, 2, 1.4F}, "--bits 2 --asymmetric") ==
-        model({0, 1, 3, 3, -1, 0, 2, 1}));
+        one_layer({0, 1, 3, 3, -1, 0, 2, 1}));
   CHECK(quantized({448, 17, 0, -1.1F, 896, 38, 1, 0}, "--format fp8") ==
-        model({448, 16, 0, -1.125F, 896, 40, 1, 0}));
-  CHECK(quantized(w, "--format mxfp4") == model({-6, 1, 0, 4, 12, -3, 1, 2}));
+        one_layer({448, 16, 0, -1.125F, 896, 40, 1, 0}));
+  CHECK(quantized(w, "--format mxfp4") == one_layer({-6, 1, 0, 4, 12, -3, 1, 2}));
   CHECK(quantized({2688, 500, 0, -700, 6, 2.4F, 0.3F, 5}, "--format NVFP4 --per group:16") ==
-        model({2688, 448, 0, -672, 6, 2, 0.5F, 4}));
+        one_layer({2688, 448, 0, -672, 6, 2, 0.5F, 4}));
   CHECK(quantized({7.51F, 1, 0, 0, 0, 0, 0, 0}, "--bits 4 --scale-dtype bf16") ==
-        model({7, 1, 0, 0, 0, 0, 0, 0}));
+        one_layer({7, 1, 0, 0, 0, 0, 0, 0}));
 }
 
 TEST_CASE("the report gives each tensor's signal-to-noise ratio") {
   const shell here;
-  here.write("in", model({-7.5F, 1, 0, 2, 15, 4, 2, 0}));
+  here.write("in", one_layer({-7.5F, 1, 0, 2, 15, 4, 2, 0}));
   const std::string table = here.ok("quantize in out --bits 4");
   CHECK(has(table, "a.weight  [2, 4]       2     25.0%  23.9 dB\n"));
   CHECK(has(table, "Quantized 8 weights to int4 in 1 tensor; left 2 tensors unchanged."));
@@ -60,7 +60,7 @@ TEST_CASE("the report gives each tensor's signal-to-noise ratio") {
   CHECK(report["total"]["snr_db"] == doctest::Approx(10 * std::log10(306.25 / 1.25)));
   CHECK(here.read("in") == here.read("out"));
 
-  here.write("in", model({448, 1, 0, 2, 0, 0, 0, 0}));
+  here.write("in", one_layer({448, 1, 0, 2, 0, 0, 0, 0}));
   CHECK(has(here.ok("quantize in out --format fp8"), "exact\n"));
   CHECK(here.json("quantize in out --format fp8")["total"]["snr_db"].is_null());
 }
@@ -72,7 +72,7 @@ TEST_CASE("a pruned model keeps its zeros and few levels under every observer, a
   std::vector<float> w(rows * columns);
   std::generate(w.begin(), w.end(), [&] { return static_cast<float>(source.normal() + 0.5); });
   const shell here;
-  here.write("in", model(w, "[300,256]"));
+  here.write("in", one_layer(w, "[300,256]"));
   here.ok("prune in in --sparsity 0.6");
   const std::vector<float> pruned = last_floats(here.read("in"), w.size());
   const auto snr = [&](const std::string& options) {
@@ -106,8 +106,8 @@ TEST_CASE("16-bit weights are written in their own dtype") {
 
 TEST_CASE("quantize refuses what it cannot do, and leaves the output as it was") {
   const shell here;
-  here.write("in", model({1, 2, 3, 4, 5, std::nanf(""), 7, 8}));
-  here.write("inf", model({1, 2, 3, 4, 5, 6, -HUGE_VALF, 8}));
+  here.write("in", one_layer({1, 2, 3, 4, 5, std::nanf(""), 7, 8}));
+  here.write("inf", one_layer({1, 2, 3, 4, 5, 6, -HUGE_VALF, 8}));
   here.write("out", "earlier");
   here.refuses("\"a.weight\" has NaN at index 5", "quantize in out --bits 8");
   here.refuses("has an infinity at index 6", "quantize inf out --bits 8 --observer mse");

@@ -9,7 +9,7 @@ namespace {
 
 using enum sec::float_format;
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
+constexpr double unbounded = std::numeric_limits<double>::infinity();
 
 /// The magnitudes in code order, and then the one that would come next.
 std::vector<double> magnitudes(int mantissa_bits, int bias, double largest) {
@@ -126,7 +126,7 @@ reference_scale any_scale(random& source, const sec::any_grid& grid, float tenso
 double any_value(random& source, const sec::any_grid& grid, reference_scale scale,
                  sec::dtype type) {
   if (source.chance(0.05)) {
-    return source.pick({0.0, -0.0, 1e-42, -1e-7, 1e18, -largest_of(type), infinity, -infinity});
+    return source.pick({0.0, -0.0, 1e-42, -1e-7, 1e18, -largest_of(type), unbounded, -unbounded});
   }
   const double share = source.pick({0.0, 0.5, 0.5, source.uniform()});
   double level = 0;

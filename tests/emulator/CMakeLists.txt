@@ -42,7 +42,7 @@ endfunction()
 
 expect(none "the mask is right")
 plant(barrier select_lowest.cuh "block::barrier();  // the slots are known"
-  [[if (!planted("barrier")) block::barrier();]] "the mask is wrong|ERROR: AddressSanitizer")
+  [[if (!planted("barrier")) block::barrier();]] "the mask is wrong|SUMMARY: [A-Za-z]*Sanitizer")
 plant(tail octet.cuh "(end - first, 0, 8)" [[(end - first + planted("tail"), 0, 8)]]
   "heap-buffer-overflow")
 plant(overrun distances.cuh "squares[j] += " [[(+squares)[j + planted("overrun")] += ]]

@@ -39,6 +39,9 @@ if(SECATEUR_ENABLE_CUDA)
   set(runtime CUDA::cudart_static)
   set_source_files_properties(${device_cases} PROPERTIES LANGUAGE CUDA)
   add_gpu_suite(gpu)
+  # CI makes warnings errors.
+  target_compile_options(gpu PRIVATE
+    $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills$<COMMA>-warn-lmem-usage>)
   target_link_libraries(gpu PRIVATE secateur::cuda ${runtime})
   if(TARGET secateur_cli)
     add_command_suite(gpu secateur_cli)

@@ -2,6 +2,8 @@
 
 // The conformance suite is built once for the CPU's executors and once for the GPU's.
 
+#include <secateur/secateur.hpp>
+
 #ifdef SECATEUR_TEST_GPU
 #include "support/gpu_executors.hpp"
 #else

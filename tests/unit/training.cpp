@@ -18,7 +18,7 @@ constexpr sec::int_grid int4{.bits = 4, .symmetric = false, .scale_dtype = sec::
 
 sec::tensor_view<float> matrix(floats& values) { return {values.data(), {values.size() / 8, 8}}; }
 
-floats gaussian(std::uint64_t seed, std::size_t size = 64) {
+floats gaussian_batch(std::uint64_t seed, std::size_t size = 64) {
   random source(seed);
   floats values(size);
   std::generate(values.begin(), values.end(), [&] { return static_cast<float>(source.normal()); });
@@ -28,7 +28,7 @@ floats gaussian(std::uint64_t seed, std::size_t size = 64) {
 /// Pulls a masked, quantized weight towards a target by gradient descent.
 struct trainer {
   void train(sec::cpu& ex, int steps) {
-    const floats target = gaussian(2);
+    const floats target = gaussian_batch(2);
     for (floats step(weight.size()); steps > 0; --steps) {
       const sec::masked input{matrix(weight), bits};
       state.forward(ex, input, matrix(used));
@@ -41,7 +41,7 @@ struct trainer {
 
   sec::qat_state<sec::moving_average> state;
   sec::mask<> bits;
-  floats weight = gaussian(1);
+  floats weight = gaussian_batch(1);
   floats used = floats(64);
 };
 
@@ -62,7 +62,7 @@ TEST_CASE("converting in the middle of training changes nothing, and exports the
   CHECK(exported == interrupted.used);
   interrupted.train(ex, 5);
   CHECK(interrupted.weight == straight.weight);
-  CHECK(interrupted.weight != gaussian(1));
+  CHECK(interrupted.weight != gaussian_batch(1));
 }
 
 TEST_CASE("stored codes and scales alone lead back to a trainable state on the same grid") {
@@ -158,7 +158,7 @@ TEST_CASE("activations may change shape, and only observing moves their scale") 
 
 TEST_CASE("a learned scale descends to a smaller error, and never leaves the usable range") {
   sec::cpu ex;
-  floats x = gaussian(3, 4096);
+  floats x = gaussian_batch(3, 4096);
   floats residual(x.size());
   sec::quant_params params{ex, sec::int_grid{.bits = 3}, 0.1};
   float scale = 0.1F;

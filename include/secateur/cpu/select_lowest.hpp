@@ -43,8 +43,8 @@ class lowest_selector {
     chunk* next = chunks_;
     for (std::int64_t t = 0; t < keys.tensors; ++t) {
       for (std::int64_t first = 0; first < keys.sources[t].size; first += chunk_size) {
-        *next++ = chunk{
-            .source = keys.sources + t, .first = first, .words = bits[t].result + first / 64};
+        *next++ =
+            chunk{.source = keys.sources + t, .first = first, .words = bits[t].result + first / 64};
       }
     }
   }
