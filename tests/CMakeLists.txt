@@ -13,9 +13,11 @@ endfunction()
 
 set(conformance_cases conformance/solver.cpp conformance/accumulator.cpp conformance/masks.cpp
   conformance/observers.cpp conformance/quantize.cpp conformance/selection.cpp)
+set(long_running $<$<CONFIG:Debug>:-O1>)
 set(oracles conformance/oracle.cpp conformance/quant_oracle.cpp)
 
 add_suite(conformance ${conformance_cases} ${oracles})
+target_compile_options(conformance PRIVATE ${long_running})
 add_suite(unit unit/executor.cpp unit/numbers.cpp unit/pruning.cpp unit/quantization.cpp
   unit/training.cpp unit/views.cpp)
 

@@ -40,7 +40,6 @@ class shell : public folder {
   }
 
   /// The output of `secateur ARGUMENTS`, which must succeed in silence on standard error.
-  // NOLINTNEXTLINE(modernize-use-nodiscard): most callers look at the files instead.
   std::string ok(const std::string& arguments) const {
     const result done = run("secateur " + arguments);
     INFO(arguments);

@@ -13,7 +13,7 @@
 namespace test {
 namespace {
 
-constexpr float infinity = std::numeric_limits<float>::infinity();
+constexpr double infinity = std::numeric_limits<double>::infinity();
 
 using sample = std::vector<float>;
 

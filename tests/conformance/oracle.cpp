@@ -5,9 +5,12 @@
 #include <limits>
 #include <list>
 #include <map>
+#include <memory_resource>
 
 namespace test {
 namespace {
+
+using unit_values = std::pmr::vector<double>;
 
 void advance(extents& index, const extents& shape) {
   for (std::int64_t axis = std::ssize(shape) - 1; axis >= 0 && ++index[axis] == shape[axis];
@@ -32,7 +35,7 @@ flags kept_units(const unit_map& units, const flags* kept) {
   return result;
 }
 
-reference_score fpgm_score(const std::vector<std::vector<double>>& filters, const flags& alive,
+reference_score fpgm_score(const std::pmr::vector<unit_values>& filters, const flags& alive,
                            std::size_t i) {
   double sum = 0;
   for (std::size_t j = 0; j < filters.size(); ++j) {
@@ -53,8 +56,7 @@ reference_score element_score(method by, double w, double g, bool in_float) {
   return {change * change};
 }
 
-reference_score summed_score(method by, const std::vector<double>& w,
-                             const std::vector<double>& g) {
+reference_score summed_score(method by, const unit_values& w, const unit_values& g) {
   double sum = 0;
   double magnitudes = 0;
   bool integers = true;
@@ -110,7 +112,7 @@ std::int64_t count_to_prune(const budget& goal, std::int64_t units) {
       goal);
 }
 
-std::string fault_in_contest(const budget& goal, std::list<contender> units) {
+std::string fault_in_contest(const budget& goal, std::pmr::list<contender>& units) {
   // A list's sort is stable.
   units.sort([](const contender& a, const contender& b) {
     return a.was_kept != b.was_kept ? b.was_kept : a.was_kept && a.score.value < b.score.value;
@@ -164,8 +166,9 @@ unit_map::unit_map(const extents& shape, const unit_choice& unit) : grid(shape.s
 std::vector<reference_score> reference_scores(method by, const layer& one, bool masked) {
   const unit_map units(one.weight.shape(), one.unit);
   const flags* const kept = masked && by != method::given ? &one.kept : nullptr;
+  std::pmr::monotonic_buffer_resource arena;
   const auto by_unit = [&](const tensor& source) {
-    std::vector<std::vector<double>> parts(units.count());
+    std::pmr::vector<unit_values> parts(units.count(), &arena);
     const std::vector<double> values = masked_values(source, kept);
     for (std::size_t i = 0; i < values.size(); ++i) {
       parts[units.unit_of[i]].push_back(values[i]);
@@ -195,7 +198,8 @@ std::vector<reference_score> reference_scores(method by, const layer& one, bool 
 }
 
 std::string fault_in(const problem& task, const std::vector<flags>& masks) {
-  std::map<extents, std::list<contender>> contests;
+  std::pmr::monotonic_buffer_resource arena;  // ASan makes small allocations slow
+  std::pmr::map<extents, std::pmr::list<contender>> contests(&arena);
   for (std::size_t t = 0; t < task.layers.size(); ++t) {
     const layer& one = task.layers[t];
     const unit_map units(one.weight.shape(), one.unit);
@@ -212,7 +216,7 @@ std::string fault_in(const problem& task, const std::vector<flags>& masks) {
       contests[contest_of(task.goal, index)].push_back({scores[u], before[u], after[u]});
     }
   }
-  for (const auto& [key, units] : contests) {
+  for (auto& [key, units] : contests) {
     if (std::string fault = fault_in_contest(task.goal, units); !fault.empty()) {
       return fault;
     }

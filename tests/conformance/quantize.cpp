@@ -252,7 +252,7 @@ TEST_CASE("conversion packs the oracle's codes, and dequantizes to the fake-quan
       shared_vector<std::uint8_t> own(codes.size(), 0xa5);
       const sec::tensor_view own_view = view_of(own);
       tensor out = blank;
-      tensor from_own = blank;
+      tensor from_own = out;
       one.with_input(one.in, [&, &ex = ex](const auto& input) {
         sec::convert(ex, input, one.params(ex), own_view);
         sec::dequantize(ex, sec::convert(ex, input, one.params(ex)), out.view());

@@ -6,6 +6,8 @@ target_compile_options(emulator PUBLIC $<$<CXX_COMPILER_ID:Clang>:-fsanitize-add
 target_compile_features(emulator PUBLIC cxx_std_20)
 
 add_gpu_suite(emulated runtime_calls.cpp)
+target_compile_options(emulated PRIVATE ${long_running})
+target_compile_options(emulator PRIVATE ${long_running})
 target_link_libraries(emulated PRIVATE emulator secateur::secateur)
 
 if(TARGET secateur_commands)
@@ -42,7 +44,7 @@ endfunction()
 
 expect(none "the mask is right")
 plant(barrier select_lowest.cuh "block::barrier();  // the slots are known"
-  [[if (!planted("barrier")) block::barrier();]] "the mask is wrong|SUMMARY: [A-Za-z]*Sanitizer")
+  [[if (!planted("barrier")) { block::barrier(); }]] "the mask is wrong|SUMMARY: [A-Za-z]*Sanitizer")
 plant(tail octet.cuh "(end - first, 0, 8)" [[(end - first + planted("tail"), 0, 8)]]
   "heap-buffer-overflow")
 plant(overrun distances.cuh "squares[j] += " [[(+squares)[j + planted("overrun")] += ]]

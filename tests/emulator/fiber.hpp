@@ -21,9 +21,9 @@ class fiber {
 
   /// `entry` calls `arrive` first, and never returns.
   explicit fiber(void (*entry)())
-      : stack_(stack_words), bottom_(stack_.data()), bytes_(stack_words * sizeof(void*)) {
+      : stack_(stack_words), bottom_(stack_.data()), bytes_(stack_words * sizeof stack_[0]) {
 #ifdef __x86_64__
-    stack_[stack_words - 2] = reinterpret_cast<void*>(entry);
+    stack_[stack_words - 2] = reinterpret_cast<std::uintptr_t>(entry);
     context_ = &stack_[stack_words - 2 - saved_registers];
 #else
     getcontext(&context_);
@@ -72,7 +72,7 @@ class fiber {
 #else
   ucontext_t context_{};
 #endif
-  std::vector<void*> stack_;
+  std::vector<std::uintptr_t> stack_;
   const void* bottom_ = nullptr;
   std::size_t bytes_ = 0;
 };

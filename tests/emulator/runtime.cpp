@@ -150,11 +150,13 @@ void release(void* data) {
 
 cudaPointerAttributes kind_of(const void* data) {
   const auto* const place = static_cast<const char*>(data);
-  auto found = state().memory.upper_bound(place);
-  if (found == state().memory.begin() || (--found, place >= found->first + found->second.bytes)) {
-    return {cudaMemoryTypeUnregistered, -2};
+  const auto after = state().memory.upper_bound(place);
+  if (after != state().memory.begin()) {
+    if (const auto& [start, found] = *std::prev(after); place < start + found.bytes) {
+      return found.kind;
+    }
   }
-  return found->second.kind;
+  return {cudaMemoryTypeUnregistered, -2};
 }
 
 /// Unlike a kernel, a copy reaches every GPU.

@@ -24,8 +24,8 @@ class scheduler {
   scheduler() {
     const char* seed = std::getenv("SECATEUR_TEST_SEED");
     random_.seed(seed == nullptr ? 0 : std::stoull(seed));
-    for (int i = 0; i < block_size; ++i) {
-      idle_[i] = &fibers_.emplace_back(work);
+    for (fiber*& one : idle_) {
+      one = &fibers_.emplace_back(work);
     }
   }
 

@@ -37,6 +37,12 @@ endif()
 if(SECATEUR_ENABLE_CUDA)
   find_package(CUDAToolkit REQUIRED)
   set(runtime CUDA::cudart_static)
+  if(CMAKE_UNITY_BUILD) # CMake does this for CUDA only from 3.31 on
+    list(TRANSFORM device_cases REPLACE .+ "#include \"\\0\"\n")
+    string(JOIN "" includes ${device_cases})
+    set(device_cases ${CMAKE_CURRENT_BINARY_DIR}/device_cases.cu)
+    file(CONFIGURE OUTPUT ${device_cases} CONTENT "${includes}")
+  endif()
   set_source_files_properties(${device_cases} PROPERTIES LANGUAGE CUDA)
   add_gpu_suite(gpu)
   # CI makes warnings errors.

@@ -106,7 +106,7 @@ struct unit_bits_job {
   /// Calls `use(unit, its bits of the word)`.
   template <class User>
   SECATEUR_DEVICE void for_each_run(std::int64_t word, const User& use) const {
-    const std::int64_t count = at_most<std::int64_t>(elements.size() - word * 64, 64);
+    const auto count = at_most<std::int64_t>(elements.size() - word * 64, 64);
     for (std::int64_t at = 0; at < count;) {
       const unit_place place = units.place_of(word * 64 + at);
       use(place.unit, low_bits(place.left_in_unit) << at);

@@ -337,7 +337,7 @@ class quant_params {
   }
 
   [[nodiscard]] detail::scale_table table() const {
-    return {grid_, static_cast<float*>(const_cast<void*>(floats_.data())), layout_.count()};
+    return {grid_, const_cast<float*>(static_cast<const float*>(floats_.data())), layout_.count()};
   }
 
   any_grid grid_;

@@ -65,8 +65,8 @@ class histogram_view {
       if ((*this)[bin] == 0) {
         continue;
       }
-      const double low = detail::at_least<double>(bin * double{width_}, range_.low);
-      const double high = detail::at_most<double>((bin + 1) * double{width_}, range_.high);
+      const auto low = detail::at_least<double>(bin * double{width_}, range_.low);
+      const auto high = detail::at_most<double>((bin + 1) * double{width_}, range_.high);
       const double mean = integers && (high - low) * per_step > 0x1p-12
                               ? (integral(q, high * per_step) - integral(q, low * per_step)) *
                                     step * step * step / (high - low)
