@@ -3,18 +3,17 @@
 import json
 import statistics
 import sys
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from pruning_recipes import by_topk
-from quantization_peers import operator
+from quantization_peers import Work, operator
 from timing import result
 
 SIDE = 1 << 14
 
 
-def event_ms(call: Callable[[], object]) -> float:
+def event_ms(call: Work) -> float:
     """The median of five calls, after one that warms up."""
     times = []
     for _ in range(6):
@@ -37,7 +36,7 @@ def main() -> None:
         "per_row_50": partial(by_topk, 0.5, SIDE, w),
         "2_of_4": partial(by_topk, 0.5, SIDE * SIDE // 4, w),
     }
-    operators = {
+    operators: dict[str, Work] = {
         "min_max_tensor": partial(torch.aminmax, w),
         "min_max_channels": partial(torch.aminmax, w, dim=1),
         "fake_int8_tensor": operator(w, w.abs().max() / 127.5, 127),

@@ -1,8 +1,12 @@
 find_package(doctest REQUIRED)
 
+# The long suites are optimised even under the sanitizers; the rest builds faster without.
+set(long_running $<$<CONFIG:Debug>:-O1>)
+
 add_library(test_support OBJECT support/main.cpp support/tensor.cpp)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_compile_options(test_support PRIVATE ${long_running})
 target_link_libraries(test_support PUBLIC secateur::secateur doctest::doctest)
 
 function(add_suite name)
@@ -13,7 +17,6 @@ endfunction()
 
 set(conformance_cases conformance/solver.cpp conformance/accumulator.cpp conformance/masks.cpp
   conformance/observers.cpp conformance/quantize.cpp conformance/selection.cpp)
-set(long_running $<$<CONFIG:Debug>:-O1>)
 set(oracles conformance/oracle.cpp conformance/quant_oracle.cpp)
 
 add_suite(conformance ${conformance_cases} ${oracles})
