@@ -5,5 +5,6 @@ target_link_libraries(secateur_bench PRIVATE secateur::secateur benchmark::bench
 
 if(SECATEUR_ENABLE_CUDA)
   add_executable(secateur_gpu_bench gpu.cu)
+  target_compile_options(secateur_gpu_bench PRIVATE -O2) # launches are timed too
   target_link_libraries(secateur_gpu_bench PRIVATE secateur::cuda benchmark::benchmark)
 endif()

@@ -1,6 +1,6 @@
 find_package(doctest REQUIRED)
 
-# The long suites are optimised even under the sanitizers; the rest builds faster without.
+# The long suites are optimised even in a Debug build; the rest builds faster without.
 set(long_running $<$<CONFIG:Debug>:-O1>)
 
 add_library(test_support OBJECT support/main.cpp support/tensor.cpp)

@@ -46,9 +46,7 @@ class device_copies {
 /// Copies and kernels share the default stream, which orders them.
 class gpu_engine final : public engine {
  public:
-  gpu_engine(sec::cpu& host, sec::device which) : host_(host), ex_(which) {
-    check(cudaSetDevice(ex_.space().ordinal), "switch GPUs");
-  }
+  gpu_engine(sec::cpu& host, sec::device which) : host_(host), ex_(which) {}
 
   std::vector<sec::mask<>> allocate(const prune_options& options,
                                     std::span<const ranked_tensor> tensors) override {
@@ -82,7 +80,12 @@ class gpu_engine final : public engine {
 }  // namespace
 
 std::unique_ptr<engine> make_gpu_engine(sec::cpu& host, sec::device which) {
-  return std::make_unique<gpu_engine>(host, which);
+  // This comes first, or the executor would switch back to GPU 0 and so make a context there. If
+  // there is no such GPU, the executor has the better message.
+  const cudaError_t switched = cudaSetDevice(which.ordinal);
+  auto made = std::make_unique<gpu_engine>(host, which);
+  check(switched, "switch GPUs");
+  return made;
 }
 
 }  // namespace cli

@@ -34,7 +34,7 @@ class gpu_arena {
   ~gpu_arena() {
     const device_guard guard(ordinal_, std::nothrow);
     for (; !is_lent_ && !chunks_.empty(); chunks_.pop_back()) {
-      cudaFree(chunks_.back().data);
+      ignore_failure(cudaFree(chunks_.back().data));
     }
   }
 

@@ -90,6 +90,8 @@ struct primitives {
     require_not_capturing(ex.stream(), "wait for a result");
     scratch_scope scope(ex);
     auto* const sum = scope.take<std::uint64_t>(1);
+    // CUB would return an earlier, handled error as its own.
+    static_cast<void>(cudaGetLastError());
     std::size_t bytes = 0;
     check_cuda(enqueue_sum(ex.stream(), nullptr, bytes, words, terms, sum), "plan a sum");
     void* const room = scope.take<std::byte>(static_cast<std::int64_t>(bytes) + 1);

@@ -39,8 +39,8 @@ class gpu_context final : public device_memory {
   void release(void* data) noexcept override {
     // A failure here is a dead context or the end of the process, and either frees the memory.
     const device_guard guard(ordinal_, std::nothrow);
-    cudaDeviceSynchronize();
-    cudaFree(data);
+    ignore_failure(cudaDeviceSynchronize());
+    ignore_failure(cudaFree(data));
   }
 
   void copy(const void* from, std::size_t bytes, void* to) override {

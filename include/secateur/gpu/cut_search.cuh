@@ -187,14 +187,20 @@ struct key_cache {
   std::int64_t positions[capacity];
   std::uint32_t offered;  ///< May exceed what is held.
 
-  /// Returns whether it was among the first `room`.
-  SECATEUR_DEVICE bool offer(Key key, std::int64_t position, std::uint32_t room) {
-    const std::uint32_t slot = atomic_add(&offered, 1);
-    if (slot < room) {
-      keys[slot] = key;
-      positions[slot] = position;
+  /// Takes some lanes with one atomic. Returns those that were not among the first `room`.
+  SECATEUR_DEVICE std::uint32_t offer(const octet<Key>& given, std::int64_t first,
+                                      std::uint32_t lanes, std::uint32_t room) {
+    if (lanes != 0) {
+      std::uint32_t slot = atomic_add(&offered, count_ones(lanes));
+      unrolled<8>([&](int j) {
+        if (has_lane(lanes, j) && slot < room) {
+          keys[slot] = given.lane[j];
+          positions[slot++] = first + j;
+          lanes ^= 1U << j;
+        }
+      });
     }
-    return slot < room;
+    return lanes;
   }
 };
 

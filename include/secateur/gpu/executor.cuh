@@ -53,7 +53,7 @@ struct gpu_state {
   gpu_state& operator=(const gpu_state&) = delete;
   ~gpu_state() {
     const device_guard guard(ordinal, std::nothrow);
-    cudaDeviceSynchronize();
+    ignore_failure(cudaDeviceSynchronize());
   }
 
   void require_ordinal(int found) const {
@@ -95,7 +95,7 @@ struct gpu_access;
 /// Queues calls on one stream of one GPU, and leaves the caller's current device as it was. A call
 /// waits only to return a host value. One executor serves one calling thread at a time.
 ///
-/// A fault in the data, such as a NaN score, is thrown by the next call that waits. Until then the
+/// A fault in the data, such as a NaN score, is thrown by the next wait. Until then the
 /// executor's calls write nothing, so a bad mask is never applied.
 class gpu {
  public:

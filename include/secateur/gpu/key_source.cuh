@@ -9,9 +9,6 @@
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE::on_gpu {
 
-/// The units of one task of a selection.
-inline constexpr std::int64_t chunk_size = 1 << 14;
-
 /// Computes the keys of one tensor: those of floats, or with 64 bits those of finished scores.
 /// Units of all tensors have consecutive positions, which break ties.
 template <class Key, class Mapped>
@@ -23,6 +20,8 @@ struct key_source<Key, mapped_field<Operands, Rank, Finish>> {
   using element = typename Operands::element_type;
   static constexpr auto infinity =
       static_cast<Key>(infinity_key(sizeof(Key) == 4 ? dtype::float32 : dtype::float64));
+  /// The units of one task. Wide keys are as a rule the few of channels, which blocks should share.
+  static constexpr std::int64_t chunk_size = sizeof(Key) == 4 ? 1 << 14 : 1 << 11;
 
   operand_set_for<Operands> inputs;
   Rank rank;
@@ -55,6 +54,11 @@ struct key_source<Key, mapped_field<Operands, Rank, Finish>> {
   /// Lanes beyond the piece hold the pruned key.
   [[nodiscard]] SECATEUR_DEVICE octet<Key> keys(piece part) const {
     if constexpr (sizeof(Key) == 8) {
+      if (stored != nullptr) {
+        const auto all =
+            make_octet([&](int j) { return to_key(j < part.count ? stored[part.first + j] : 0); });
+        return keep_lanes(all, kept_lanes(kept, part), pruned_key<Key>);
+      }
       return keep_lanes(gather(part.count, [&](int j) { return key(part.first + j); }),
                         part.lanes(), pruned_key<Key>);
     } else {

@@ -65,10 +65,12 @@ struct bound_rule {
     state_of(ex).require_pointer(kept);
   }
 
-  SECATEUR_DEVICE auto operator()(piece part, const octet<unit_scale>& scales) const {
+  /// `scales()` comes after the loads of the tensors, so that the two waits overlap.
+  template <class Scales>
+  SECATEUR_DEVICE auto operator()(piece part, const Scales& scales) const {
     return inputs.template with_octets<Real>(
         part, kept_lanes(kept, part),
-        [&](const auto&... values) { return apply_rule<Real>(rule, scales, values...); });
+        [&](const auto&... values) { return apply_rule<Real>(rule, scales(), values...); });
   }
 
   Rule rule;
@@ -95,7 +97,7 @@ struct map_piece {
 
   SECATEUR_DEVICE void operator()(std::int64_t i) const {
     const piece part = piece_at(i * 8, size);
-    out.write(part, rule(part, scales.read(part)));
+    out.write(part, rule(part, [&] { return scales.read(part); }));
   }
 };
 
@@ -105,7 +107,8 @@ struct rule_fold : sum_fold<> {
   scale_columns columns;
 
   [[nodiscard]] SECATEUR_DEVICE double add(double sum, std::int64_t unit, piece part) const {
-    const auto terms = keep_lanes(rule(part, scale_reader::repeated(columns[unit])), part.lanes());
+    const auto terms =
+        keep_lanes(rule(part, [&] { return scale_reader::repeated(columns[unit]); }), part.lanes());
     unrolled<8>([&](int j) { sum += terms.lane[j]; });
     return sum;
   }
@@ -170,7 +173,7 @@ struct encode_piece {
 
   SECATEUR_DEVICE void operator()(std::int64_t i) const {
     const piece part = piece_at(i * 8, size);
-    const auto codes = keep_lanes(rule(part, scales.read(part)), part.lanes());
+    const auto codes = keep_lanes(rule(part, [&] { return scales.read(part); }), part.lanes());
     if (const auto missing = lanes_where([&](int j) { return codes.lane[j] >= no_code; })) {
       faults.note(part.first + lowest_lane(missing));
     }

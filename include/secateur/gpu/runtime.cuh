@@ -9,10 +9,16 @@
 
 namespace SECATEUR_NAMESPACE::detail {
 
-/// Also takes the error off CUDA's record, where the caller's next check would find it.
-inline void check_cuda(cudaError_t result, const char* action) {
+/// Takes the error off CUDA's record, where the caller's next check would find it.
+inline void ignore_failure(cudaError_t result) noexcept {
   if (result != cudaSuccess) {
     static_cast<void>(cudaGetLastError());
+  }
+}
+
+inline void check_cuda(cudaError_t result, const char* action) {
+  if (result != cudaSuccess) {
+    ignore_failure(result);
     fail("CUDA could not ", action, ": ", cudaGetErrorString(result));
   }
 }
@@ -21,7 +27,7 @@ inline void check_cuda(cudaError_t result, const char* action) {
 inline int require_gpu(device which) {
   int count = 0;
   if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {
-    static_cast<void>(cudaGetLastError());
+    ignore_failure(result);
     fail(result == cudaErrorNoDevice ? "there is no GPU"
                                      : "no GPU can be used: the NVIDIA driver is missing, too "
                                        "old or not working",
@@ -52,7 +58,7 @@ class device_guard {
   device_guard& operator=(const device_guard&) = delete;
   ~device_guard() {
     if (switched_) {
-      cudaSetDevice(previous_);
+      ignore_failure(cudaSetDevice(previous_));
     }
   }
 

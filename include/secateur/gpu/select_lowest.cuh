@@ -193,11 +193,14 @@ struct sweep {
         source.note_nan(faults, part.first, keys);
         write_lanes(source.result, part.first, part.lanes() & ~pruned);
         below += count_ones(pruned);
-        unrolled<8>([&](int j) {
-          if (has_lane(open, j) && !own.band.offer(keys.lane[j], first + j, plan.cache_room)) {
-            plan.list.put(atomic_add(&plan.state->in_band, 1), keys.lane[j], first + j);
-          }
-        });
+        if (const std::uint32_t refused = own.band.offer(keys, first, open, plan.cache_room)) {
+          std::uint64_t slot = atomic_add(&plan.state->in_band, count_ones(refused));
+          unrolled<8>([&](int j) {
+            if (has_lane(refused, j)) {
+              plan.list.put(slot++, keys.lane[j], first + j);
+            }
+          });
+        }
       });
       block::barrier();
       flush(own);

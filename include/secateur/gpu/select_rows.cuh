@@ -78,11 +78,7 @@ struct select_each_row {
       } else {
         clear_lanes(source.result, part.first, pruned);
       }
-      unrolled<8>([&](int j) {
-        if (has_lane(open, j)) {
-          cache.offer(keys.lane[j], part.first + j, cache_room);
-        }
-      });
+      cache.offer(keys, part.first, open, cache_room);
     });
   }
 

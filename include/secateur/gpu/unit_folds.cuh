@@ -65,7 +65,9 @@ struct fold_plan {
     const std::int64_t pieces = geometry.pieces();
     // With short runs, neighbours in memory are neighbouring units.
     const bool across = geometry.run_length() < 8 && geometry.units_in_row() >= warp_size;
-    const auto some = static_cast<unsigned>(std::min<std::int64_t>(pieces, warp_size));
+    // Finding the task and joining the lanes cost about as much as a piece, so a lane takes
+    // several.
+    const auto some = static_cast<unsigned>(std::clamp<std::int64_t>(pieces / 4, 1, warp_size));
     team_shift = std::countr_zero(across ? 1 : pieces >= 1024 ? block_size : std::bit_floor(some));
     constexpr std::int64_t threads_to_fill_a_gpu = 1 << 18;
     parts =

@@ -19,9 +19,9 @@ class uploader {
   /// The GPU must be idle.
   ~uploader() {
     for (const slot& one : slots_) {
-      cudaFreeHost(one.data);
+      ignore_failure(cudaFreeHost(one.data));
       if (one.read != nullptr) {
-        cudaEventDestroy(one.read);
+        ignore_failure(cudaEventDestroy(one.read));
       }
     }
   }

@@ -66,6 +66,12 @@ class mask_view {
   /// The bits of the 64 elements from 64 * index on. Bits past the last element are 0. Unchecked.
   [[nodiscard]] SECATEUR_HD std::uint64_t word(std::int64_t index) const {
     const std::int64_t left = size() - index * 64;
+#ifdef __CUDA_ARCH__
+    // A GPU reads a word that may be unaligned byte by byte.
+    if (left >= 64 && reinterpret_cast<std::uintptr_t>(data_) % 8 == 0) {
+      return reinterpret_cast<const std::uint64_t*>(data_)[index];
+    }
+#endif
     if (left >= 64) {
       return detail::load<std::uint64_t>(data_ + index * 8);
     }

@@ -164,7 +164,11 @@ class value_sample {
     const auto squared = [&](std::int64_t i) {
       const float error =
           (rule.template in_form<Form, float>(scale, values_[i]) - values_[i]) * norm;
+#ifdef __CUDA_ARCH__
+      return detail::rounded_product(error, error);  // on the host it would stop vectorisation
+#else
       return error * error;
+#endif
     };
     double total = 0;
     std::int64_t i = 0;
