@@ -44,6 +44,9 @@ void require_prunable(const prune_options& options, const stored_tensor& weight,
       throw std::runtime_error(subject + " has no axis " + std::to_string(axis) +
                                "; --exclude it or change --axis");
     }
+    if (rank == 1 && options.within == scope::row) {
+      throw std::runtime_error(subject + " is a vector, so --scope row has nothing to rank in it");
+    }
     if (rank > sec::max_rank && (axis < 0 || axis >= sec::max_rank - 1)) {
       throw std::runtime_error(subject + " has more than 8 axes, so --axis must be from 0 to 6");
     }

@@ -175,6 +175,7 @@ struct grid_flags {
   std::optional<std::string> per;
   bool asymmetric = false;
   sec::dtype scale_dtype = sec::dtype::float32;
+  std::optional<std::string> percent;
 };
 
 sec::any_grid parse_grid(const grid_flags& flags) {
@@ -216,6 +217,20 @@ void parse_unit(const grid_flags& flags, quantize_options& options) {
   options.spans_rows = two_levels || per == "tensor";
 }
 
+void parse_percent(const std::string& given, observer_choice& observer) {
+  auto* const policy = std::get_if<sec::percentile>(&observer);
+  if (policy == nullptr) {
+    throw usage_error("--percentile goes with --observer percentile");
+  }
+  double& percent = policy->percent;
+  const bool usable =
+      parse_all(given.substr(0, given.size() - (given.ends_with('%') ? 1 : 0)), percent) &&
+      percent > 0 && percent <= 100;
+  if (!usable) {
+    throw usage_error("--percentile " + given + ": give a percentage above 0, such as 99.9");
+  }
+}
+
 CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& flags) {
   CLI::App& quantize =
       *app.add_subcommand("quantize", "Write a model with its weights rounded to a coarse grid");
@@ -241,6 +256,11 @@ CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& fla
                                {"mse", sec::mse{}},
                                {"entropy", sec::entropy{}}},
                               "How ranges are chosen. Default: minmax");
+  quantize
+      .add_option_function<std::string>(
+          "--percentile", [&](const std::string& text) { flags.percent = text; },
+          "The percentage of values that --observer percentile leaves unclipped. Default: 99.99")
+      ->type_name("P");
   add_choice<sec::dtype>(
       quantize, "--scale-dtype", flags.scale_dtype,
       {{"f32", sec::dtype::float32}, {"f16", sec::dtype::float16}, {"bf16", sec::dtype::bfloat16}},
@@ -252,6 +272,9 @@ CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& fla
     }
     options.grid = parse_grid(flags);
     parse_unit(flags, options);
+    if (flags.percent) {
+      parse_percent(*flags.percent, options.observer);
+    }
   });
 }
 
@@ -288,7 +311,9 @@ command parse_arguments(int argc, char** argv) {
     app.exit(request);
     return {};
   } catch (const CLI::ParseError& failure) {
-    throw usage_error(failure.what());
+    if (!app.get_subcommands().empty()) {
+      throw usage_error(failure.what());
+    }
   }
   if (prune_app->parsed()) {
     return prune;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 
 #include <secateur/io/mask_file.hpp>
 #include <secateur/secateur.hpp>
@@ -83,18 +84,32 @@ class prune_run {
     require_not_part_of(model_, "--masks", options_.masks);
     if (gradients_) {
       require_not_part_of(*gradients_, "--masks", options_.masks);
+      require_not_part_of(*gradients_, "OUT", options_.output);
     }
+    if (std::filesystem::path(options_.masks).filename() == "model.safetensors") {
+      throw usage_error("--masks " + options_.masks + ": loaders would take it for the model");
+    }
+    // A bias goes with its weight's channels even if it was included by name.
+    std::set<const stored_tensor*> biases;
+    for (const stored_tensor* weight : weights) {
+      biases.insert(sibling_bias(*weight));
+    }
+    std::erase_if(weights, [&](const stored_tensor* one) {
+      return one->shape.size() == 1 && biases.contains(one);
+    });
     return weights;
+  }
+
+  [[nodiscard]] const stored_tensor* sibling_bias(const stored_tensor& weight) const {
+    constexpr std::string_view ending = "weight";
+    return prunes_outputs(options_, weight) && weight.name.ends_with(ending)
+               ? model_.find(weight.name.substr(0, weight.name.size() - ending.size()) + "bias")
+               : nullptr;
   }
 
   /// The sibling whose entries go with the weight's channels, if there is one.
   const stored_tensor* bias_of(const stored_tensor& weight) {
-    constexpr std::string_view ending = "weight";
-    if (!prunes_outputs(options_, weight) || !weight.name.ends_with(ending)) {
-      return nullptr;
-    }
-    const stored_tensor* const bias =
-        model_.find(weight.name.substr(0, weight.name.size() - ending.size()) + "bias");
+    const stored_tensor* const bias = sibling_bias(weight);
     if (bias == nullptr || matches_any(options_.exclude, bias->name) ||
         std::binary_search(weights_.begin(), weights_.end(), bias)) {
       return nullptr;

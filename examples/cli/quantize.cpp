@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
+#include <limits>
 #include <sstream>
 
 #include "engine.hpp"
@@ -86,11 +87,11 @@ class quantize_run {
       buffer_.resize(std::max(buffer_.size(), bytes));
       const sec::any_view after{buffer_.data(), type, before.shape()};
       const std::optional<std::int64_t> scales = engine_->quantize(options_, before, after);
-      if (!scales) {
-        refuse_non_finite(before, tensor, row * columns);
+      if (!scales || type == sec::dtype::float64) {
+        require_in_range(before, tensor, row * columns);
       }
       result.add({.weights = before.size(),
-                  .scales = *scales,
+                  .scales = scales.value_or(0),
                   .zeros = count_zeros(ex_, after),
                   .signal = squared_norm(ex_, before),
                   .noise = squared_distance(ex_, before, after)});
@@ -99,15 +100,19 @@ class quantize_run {
     return result;
   }
 
-  [[noreturn]] static void refuse_non_finite(const sec::any_view<>& values,
-                                             const stored_tensor& tensor, std::int64_t first) {
-    std::int64_t i = 0;
-    while (i + 1 < values.size() && std::isfinite(values[i])) {
-      ++i;
+  /// Scales are floats, so a double beyond their range would be clipped.
+  static void require_in_range(const sec::any_view<>& values, const stored_tensor& tensor,
+                               std::int64_t first) {
+    for (std::int64_t i = 0; i < values.size(); ++i) {
+      if (const double value = values[i];
+          std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
+        const char* const what = std::isnan(value)   ? "NaN"
+                                 : std::isinf(value) ? "an infinity"
+                                                     : "a value beyond the range of float";
+        throw std::runtime_error("tensor \"" + tensor.name + "\" has " + what + " at index " +
+                                 std::to_string(first + i) + "; leave it out with --exclude");
+      }
     }
-    throw std::runtime_error("tensor \"" + tensor.name + "\" has " +
-                             (std::isnan(values[i]) ? "NaN" : "an infinity") + " at index " +
-                             std::to_string(first + i) + "; leave it out with --exclude");
   }
 
   const quantize_options& options_;

@@ -55,6 +55,9 @@ class rewrite {
       note(file.string() +
            " may hold the old weights in another format; it was neither copied nor changed");
     }
+    for (const auto& link : writer_.skipped_links()) {
+      note(link.string() + " is a link to a folder or to nothing, and was not copied");
+    }
   }
 
   /// Prints the table and summary, or with --json the report, and the notes.

@@ -280,5 +280,43 @@ TEST_CASE("a device that cannot be used is refused by name") {
                "prune in out --sparsity 0.5 --device cuda:99");
 }
 
+TEST_CASE("the scales of weights that are quantized already are left alone") {
+  const shell here;
+  const std::vector<entry> codes = {{"l.weight", "[2,2]", "abcd", "F8_E4M3"},
+                                    {"l.weight_scale_inv", "[1,2]", floats({1, 2})}};
+  const auto beside = [&](const std::vector<float>& other) {
+    return safetensors({codes[0], codes[1], {"m.upscale", "[1,2]", floats(other)}});
+  };
+  here.write("in", beside({1, 2}));
+  here.ok("prune in out --sparsity 0.5");
+  CHECK(here.read("out") == beside({0, 2}));
+  here.write("in", safetensors(codes));
+  here.refuses("has no F16, BF16, F32 or F64 weights", "quantize in out --bits 4");
+}
+
+TEST_CASE("a bias that is included by name still goes with its channel") {
+  const shell here;
+  const auto layer_of = [](const std::vector<float>& bias, const std::vector<float>& weight) {
+    return safetensors({{"c.bias", "[2]", floats(bias)}, {"c.weight", "[2,1]", floats(weight)}});
+  };
+  here.write("in", layer_of({9, 1}, {1, 2}));
+  here.ok("prune in out --sparsity 0.5 --by l1 --include c.weight --include c.bias");
+  CHECK(here.read("out") == layer_of({0, 1}, {0, 2}));
+  here.refuses("is a vector", "prune in out --sparsity 0.5 --scope row --include c.bias");
+}
+
+TEST_CASE("nothing is overwritten, hidden or left behind in silence") {
+  const shell here;
+  for (const char* name : {"m/model.safetensors", "grads"}) {
+    here.write(name, safetensors({{"w", "[1,2]", floats({1, 2})}}));
+  }
+  here.refuses("OUT grads would replace an input",
+               "prune m/model.safetensors grads --sparsity 0.5 --by taylor --grads grads");
+  here.refuses("take it for the model", "prune m out --sparsity 0.5 --masks out/model.safetensors");
+  here.refuses("give a command", "prun m out");
+  CHECK(here.run("mkdir words && ln -s ../words m/tokenizer").status == 0);
+  CHECK(has(here.ok("prune m out --sparsity 0.5"), "Note: tokenizer is a link"));
+}
+
 }  // namespace
 }  // namespace test

@@ -127,5 +127,22 @@ TEST_CASE("quantize refuses what it cannot do, and leaves the output as it was")
   here.refuses("matches no tensor", "quantize in out --bits 8 --include 'c*'");
 }
 
+TEST_CASE("--percentile sets how much is clipped") {
+  const std::vector<float> w = {1, 2, 3, 4, 5, 6, 7.5F, 100};
+  const std::string options = "--bits 4 --per group:8 --observer percentile";
+  CHECK(quantized(w, options + " --percentile 87.5%", "[1,8]") ==
+        one_layer({1, 2, 3, 4, 5, 6, 7, 7}, "[1,8]"));
+  const shell here;
+  here.write("in", one_layer(w));
+  here.refuses("give a percentage", "quantize in out " + options + " --percentile 0");
+  here.refuses("goes with --observer", "quantize in out --bits 4 --percentile 99");
+}
+
+TEST_CASE("a double that no float scale can reach is refused") {
+  const shell here;
+  here.write("in", safetensors({{"w", "[1,2]", raw<double>({1, 1e300}), "F64"}}));
+  here.refuses("beyond the range of float at index 1", "quantize in out --bits 8");
+}
+
 }  // namespace
 }  // namespace test

@@ -186,6 +186,26 @@ TEST_CASE("a moving average rounds each step, and resumes from its saved state")
   });
 }
 
+TEST_CASE("a state resumed from parameters goes on from their ranges when it observes again") {
+  for_random_streams(8500, 40, false, [](random& /*source*/, stream& data) {
+    executor& ex = executors()[0].ex;
+    const auto trained = data.observed(ex, sec::min_max{}, {0}).params(ex);
+    sec::qat_state state{ex, sec::min_max{}, trained};
+    tensor zeros(std::vector<double>(product(data.shape)), data.shape);
+    state.set_observing(true);
+    state.forward(ex, zeros.view(), zeros.view());
+    const sec::quant_params<> before = on_host(trained);
+    const sec::quant_params<> after = on_host(state.params());
+    std::int64_t moved = 0;
+    for (std::int64_t i = 0; i < before.scales().size(); ++i) {
+      const double ratio = after.view().of_unit(i).scale() / before.view().of_unit(i).scale();
+      moved +=
+          std::abs(ratio - 1) < 1e-6 && after.zero_points()[i] == before.zero_points()[i] ? 0 : 1;
+    }
+    CHECK(moved == 0);
+  });
+}
+
 double bin_width(const sample& values, int bins) {
   double width = 0x1p-126;
   while (width * bins <= largest_in({range_of(values)})) {

@@ -65,7 +65,7 @@ struct quant_case {
     }
     const tensor given(steps, unit.map.grid);
     if (grid.is_symmetric()) {
-      return {ex, grid, unit.given, shape, given.view(), tensor_scale};
+      return {ex, grid, unit.given, shape, given.view(), sec::nvfp4_scale{tensor_scale}};
     }
     return {ex, grid, unit.given, shape, given.view(), tensor(zero_points, unit.map.grid).view()};
   }

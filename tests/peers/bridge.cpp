@@ -54,7 +54,12 @@ struct context {
 
   sec::quant_params<> params() {
     if (problem.format >= 0) {
-      return {ex, grid(), unit(), shape(), per_unit(problem.scales), *problem.tensor_scale};
+      return {ex,
+              grid(),
+              unit(),
+              shape(),
+              per_unit(problem.scales),
+              sec::nvfp4_scale{*problem.tensor_scale}};
     }
     return {ex, grid(), unit(), shape(), per_unit(problem.scales), per_unit(problem.zero_points)};
   }

@@ -72,8 +72,12 @@ TEST_CASE("grids, scales and zero points that cannot work are refused with their
               sec::quant_params{ex, int8, sec::channels{0}, {2}, vector({1, -2}).view()});
   CHECK_ERROR("the scales have shape [2]",
               sec::quant_params{ex, int8, sec::channels{0}, {3, 2}, vector({1, 2}).view()});
+  const sec::float_grid mxfp4{sec::float_format::mxfp4};
+  CHECK_ERROR("give a unit", sec::observer{ex, sec::min_max{}, mxfp4});
+  CHECK_ERROR("give a unit", sec::qat_state{ex, sec::min_max{}, mxfp4});
   CHECK_ERROR("only nvfp4",
-              sec::quant_params{ex, int8, sec::channels{0}, {1}, vector({1}).view(), 0.5});
+              sec::quant_params{
+                  ex, int8, sec::channels{0}, {1}, vector({1}).view(), sec::nvfp4_scale{0.5}});
   CHECK_ERROR("symmetric int8 fixes it at 0", sec::quant_params{ex, int8, 1, 1});
   CHECK_ERROR("an integer in [-128, 127]", sec::quant_params{ex, affine, 1, 128});
   CHECK_ERROR("groups{0}", sec::groups{0});

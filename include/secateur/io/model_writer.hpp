@@ -25,8 +25,9 @@ inline bool holds_other_weights(const std::filesystem::path& relative) {
     });
   };
   return ends_with_any({".onnx", ".onnx_data", ".gguf", ".tflite"}) ||
-         (!relative.has_parent_path() && ends_with_any({".safetensors", ".bin", ".pt", ".pth",
-                                                        ".ckpt", ".h5", ".msgpack", ".ot"}));
+         (!relative.has_parent_path() &&
+          ends_with_any(
+              {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".npz", ".ot"}));
 }
 
 inline bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b) {
@@ -102,6 +103,11 @@ class model_writer {
     return other_weights_;
   }
 
+  /// Likewise, the symbolic links that were not copied because they lead to no file.
+  [[nodiscard]] const std::vector<std::filesystem::path>& skipped_links() const {
+    return skipped_links_;
+  }
+
  private:
   struct place {
     file_batch::file* file = nullptr;
@@ -153,6 +159,8 @@ class model_writer {
       std::error_code dangling;
       if (relative.filename().string().starts_with('.') || detail::is_same_file(*entry, to)) {
         entry.disable_recursion_pending();
+      } else if (entry->is_symlink(dangling) && !entry->is_regular_file(dangling) && !in_place) {
+        skipped_links_.push_back(relative);
       } else if (entry->is_regular_file(dangling) &&
                  std::find(written.begin(), written.end(), relative) == written.end()) {
         (detail::holds_other_weights(relative) ? other_weights_ : companions).push_back(relative);
@@ -171,6 +179,7 @@ class model_writer {
 
   std::map<std::string, place, std::less<>> places_;
   std::vector<std::filesystem::path> other_weights_;
+  std::vector<std::filesystem::path> skipped_links_;
 };
 
 }  // namespace io

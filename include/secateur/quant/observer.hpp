@@ -24,7 +24,18 @@ void require_compatible(const char* what, const Observer& own, const Other& othe
   }
 }
 
+/// The unit when none is given.
+inline unit only_unit(const any_grid& grid) {
+  if (!grid.standard_unit().spans_tensor()) {
+    fail(grid, " has a scale for each group, so give a unit, such as standard_unit(), and a shape");
+  }
+  return whole_tensor{};
+}
+
 }  // namespace detail
+
+template <observer_policy Policy, memory_space Space>
+class qat_state;
 
 /// Watches batches and chooses quantization parameters for them. Its memory is fixed when it is
 /// made, and it keeps no pointer to a batch. A value: copies are deep.
@@ -47,10 +58,10 @@ class observer {
     reset(ex);
   }
 
-  /// One scale for the whole of tensors of any shape.
+  /// One scale for the whole of tensors of any shape. An error for MX and NVFP4.
   template <executor Executor>
   SECATEUR_INLINE observer(Executor& ex, Policy policy, const any_grid& grid)
-      : observer(ex, std::move(policy), grid, whole_tensor{}, {}) {}
+      : observer(ex, std::move(policy), grid, detail::only_unit(grid), {}) {}
 
   observer(const observer&) = default;
   observer(observer&&) noexcept = default;
@@ -182,6 +193,7 @@ class observer {
  private:
   template <observer_policy, memory_space>
   friend class observer;
+  friend class qat_state<Policy, Space>;
 
   template <class From>
   observer(const observer<Policy, From>& other, detail::buffer<Space> bytes)
@@ -191,6 +203,16 @@ class observer {
         batches_(other.batches_),
         frozen_(other.frozen_),
         bytes_(std::move(bytes)) {}
+
+  /// Starts from the ranges of some parameters. A histogram cannot be told from them.
+  template <class Executor>
+  SECATEUR_INLINE void assume(Executor& ex, const quant_params<Space>& params) {
+    if (const detail::statistics own = held(ex); own.bins == 0) {
+      detail::backend<Executor>::require_reachable(ex, params.tensor_scale());
+      detail::backend<Executor>::for_each(
+          ex, own.units, 4, detail::assume_range{own, detail::params_access::table(params)});
+    }
+  }
 
   template <class Executor, class Prepare>
   SECATEUR_INLINE void fit(Executor& ex, quant_params<Space>& out, const Prepare& prepare) const {

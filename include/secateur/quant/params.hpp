@@ -11,6 +11,11 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// NVFP4's scale for a whole tensor.
+struct nvfp4_scale {
+  double value = 1;
+};
+
 /// Quantization parameters laid over one shape, for the caller's own kernel. Trivially copyable.
 template <memory_space Space = host>
 class quant_params_view {
@@ -218,11 +223,11 @@ class quant_params {
   }
 
   /// One scale for each unit of a tensor of shape `extents`, with the symmetric grid's zero point.
-  /// `tensor_scale` is for NVFP4, whose `scales` are the E4M3 ones.
+  /// For NVFP4, `scales` are the E4M3 ones.
   template <executor Executor, floating_view Scales>
   SECATEUR_INLINE quant_params(Executor& ex, const any_grid& grid, const secateur::unit& by,
-                               const shape& extents, const Scales& scales, double tensor_scale = 1)
-      : quant_params(ex, grid, {by, extents}, static_cast<float>(tensor_scale)) {
+                               const shape& extents, const Scales& scales, nvfp4_scale outer = {})
+      : quant_params(ex, grid, {by, extents}, static_cast<float>(outer.value)) {
     assign(ex, scales, detail::constant_values{detail::fixed_zero_point(grid)}, false);
   }
 
@@ -350,7 +355,7 @@ template <executor Executor>
 quant_params(Executor&, const any_grid&, double, std::optional<int> = {})
     -> quant_params<typename Executor::space_type>;
 template <executor Executor, floating_view Scales>
-quant_params(Executor&, const any_grid&, const unit&, const shape&, const Scales&, double = 1)
+quant_params(Executor&, const any_grid&, const unit&, const shape&, const Scales&, nvfp4_scale = {})
     -> quant_params<typename Executor::space_type>;
 template <executor Executor, floating_view Scales, flag_view ZeroPoints>
 quant_params(Executor&, const any_grid&, const unit&, const shape&, const Scales&,

@@ -21,18 +21,23 @@ class qat_state {
 
   /// Starts with both switches on, and no parameters. The arguments are an observer's.
   template <executor Executor>
-  SECATEUR_INLINE qat_state(Executor& ex, Policy policy, const any_grid& grid,
-                            const unit& by = whole_tensor{}, const shape& extents = {})
+  SECATEUR_INLINE qat_state(Executor& ex, Policy policy, const any_grid& grid, const unit& by,
+                            const shape& extents = {})
       : observer_(ex, std::move(policy), grid, by, extents),
         params_(detail::params_access::unwritten(ex, grid, {by, extents})) {}
+  template <executor Executor>
+  SECATEUR_INLINE qat_state(Executor& ex, Policy policy, const any_grid& grid)
+      : qat_state(ex, std::move(policy), grid, detail::only_unit(grid)) {}
 
   /// Resumes on the grid of these parameters, such as those of a `quantized_tensor`. Observing is
-  /// off, so the grid stays until it is turned on.
+  /// off, so the grid stays until it is turned on. Ranges then go on from those of the parameters,
+  /// but a histogram starts empty.
   template <executor Executor>
   SECATEUR_INLINE qat_state(Executor& ex, Policy policy, quant_params<Space> params)
       : observer_(ex, std::move(policy), params.grid(), params.unit(), params.units().shape()),
         params_(std::move(params)),
         has_params_(true) {
+    observer_.assume(ex, params_);
     set_observing(false);
   }
 
@@ -151,7 +156,9 @@ class qat_state {
 };
 
 template <executor Executor, class Policy>
-qat_state(Executor&, Policy, const any_grid&, const unit& = {}, const shape& = {})
+qat_state(Executor&, Policy, const any_grid&) -> qat_state<Policy, typename Executor::space_type>;
+template <executor Executor, class Policy>
+qat_state(Executor&, Policy, const any_grid&, const unit&, const shape& = {})
     -> qat_state<Policy, typename Executor::space_type>;
 
 }  // namespace SECATEUR_NAMESPACE

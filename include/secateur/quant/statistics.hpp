@@ -68,6 +68,24 @@ struct clear_ranges {
   }
 };
 
+/// Gives each unit the range that leads to its scale and zero point.
+struct assume_range {
+  statistics held;
+  scale_table table;
+
+  SECATEUR_HD void operator()(std::int64_t unit) const {
+    const unit_scale scale = table.columns()[unit];
+    const float steps = table.grid.highest() - table.grid.lowest();
+    const float first =
+        table.grid.is_symmetric() ? -steps / 2 : table.grid.lowest() - scale.zero_point;
+    held.ranges()[unit] = {saturate_to_float(double{first} * scale.step),
+                           saturate_to_float(double{first + steps} * scale.step)};
+    if (held.chooses) {
+      held.chosen()[unit] = held.ranges()[unit];
+    }
+  }
+};
+
 struct add_count {
   std::int64_t* total;
   const std::int64_t* more;
