@@ -107,6 +107,7 @@ struct mse {
         shrink(sample, fit, full, side::negative, best);
         shrink(sample, fit, full, side::positive, best);
       }
+      try_zero_points(sample, fit, best);
     }
     return best.range;
   }
@@ -116,6 +117,20 @@ struct mse {
     value_range range;
     double error;
   };
+
+  /// A zero point is an integer, so moving one end at a time can stop next to the best one.
+  template <class Sample>
+  SECATEUR_HD static void try_zero_points(const Sample& sample, const range_fit& fit,
+                                          choice& best) {
+    const quantizer start = fit(best.range);
+    const double widest_step = 2.0 * start.scale();
+    for (int zero = start.zero_point() - 1; zero <= start.zero_point() + 1; ++zero) {
+      const value_range widest{
+          detail::saturate_to_float((double{fit.grid().lowest()} - zero) * widest_step),
+          detail::saturate_to_float((double{fit.grid().highest()} - zero) * widest_step)};
+      shrink(sample, fit, widest, side::both, best);
+    }
+  }
 
   /// Tries one end or both at t^2 of their full size: coarsely for t in (0, 1], then twice more
   /// finely around the best. The square gives small ranges, which heavy tails need, a fair share.
