@@ -59,14 +59,14 @@ SECATEUR_INLINE const std::byte* load_block(const block_source& source, std::int
   const std::byte* data = source.data + index * width<Real>;
   if constexpr (sizeof(Real) == 4) {
     if (source.type == dtype::float32) {
-      prefetch<256>(data, source.ahead);
+      prefetch_line<256>(data, source.ahead);
     } else if (source.type == dtype::float64) {
       for (std::int64_t lane = 0; lane < 64; ++lane) {
         buffer[lane] = saturate_to_float(load<double>(source.data + (index + lane) * 8));
       }
       data = bytes_of(buffer);
     } else {
-      prefetch<128>(source.data + index * 2, source.ahead);
+      prefetch_line<128>(source.data + index * 2, source.ahead);
       if (source.type == dtype::bfloat16) {
         Isa::template widen<bfloat16>(source.data + index * 2, buffer);
       } else {

@@ -54,6 +54,17 @@ SECATEUR_INLINE void prefetch([[maybe_unused]] const void* data,
 #endif
 }
 
+/// For a distance that may reach a later line of a matrix. That much would crowd the first-level
+/// cache, so it stops in the second.
+template <std::size_t Bytes>
+SECATEUR_INLINE void prefetch_line(const void* data, std::int64_t distance) {
+  if (distance > stream_distance) {
+    prefetch<Bytes, 2>(data, distance);
+  } else {
+    prefetch<Bytes>(data, distance);
+  }
+}
+
 }  // namespace SECATEUR_BASELINE
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE

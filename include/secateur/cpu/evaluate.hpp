@@ -63,7 +63,7 @@ SECATEUR_INLINE void evaluate_blocks(Out* out, std::int64_t count, std::int64_t 
   }
   std::int64_t i = 0;
   for (; i + 64 <= count; i += 64) {
-    (prefetch<64 * sizeof(T)>(inputs + i * width<T>, ahead), ...);
+    (prefetch_line<64 * sizeof(T)>(inputs + i * width<T>, ahead), ...);
     update_block(Fold ? lanes : out + i, update, real_block<Isa, T>(inputs + i * width<T>)...);
   }
   if constexpr (Fold) {
