@@ -66,18 +66,11 @@ class mask_view {
   /// The bits of the 64 elements from 64 * index on. Bits past the last element are 0. Unchecked.
   [[nodiscard]] SECATEUR_HD std::uint64_t word(std::int64_t index) const {
     const std::int64_t left = size() - index * 64;
-#ifdef __CUDA_ARCH__
-    // A GPU has no load of an unaligned word.
-    if (left >= 64 && reinterpret_cast<std::uintptr_t>(data_) % 8 == 0) {
-      return reinterpret_cast<const std::uint64_t*>(data_)[index];
-    }
-#else
     if (left >= 64) {
       return detail::load<std::uint64_t>(data_ + index * 8);
     }
-#endif
     std::uint64_t bits = 0;
-    for (int shift = 0; shift < left && shift < 64; shift += 8) {
+    for (int shift = 0; shift < left; shift += 8) {
       bits |= std::uint64_t{data_[index * 8 + shift / 8]} << shift;
     }
     return bits & detail::low_bits(left);
