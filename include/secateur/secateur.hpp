@@ -2,6 +2,7 @@
 
 // The library on the CPU. It needs only the standard library and threads.
 
+#include "secateur/core/any_tensor.hpp"
 #include "secateur/core/any_view.hpp"
 #include "secateur/core/tensor_view.hpp"
 #include "secateur/core/unit.hpp"

@@ -32,13 +32,13 @@ class error : public std::runtime_error {
 /// A score is NaN, so its unit has no place in the order. Reports the first such unit.
 class nan_error : public error {
  public:
-  nan_error(std::int64_t tensor, std::int64_t index)
+  nan_error(std::int64_t tensor, std::int64_t index, const std::string& name = {})
       : error("the score at index " + std::to_string(index) + " of tensor " +
-              std::to_string(tensor) + " is NaN"),
+              (name.empty() ? std::to_string(tensor) : '"' + name + '"') + " is NaN"),
         tensor_(tensor),
         index_(index) {}
 
-  /// The position of the criterion in its range; 0 for a single criterion.
+  /// The position of the criterion in its range, or of the tensor in its model; else 0.
   [[nodiscard]] std::int64_t tensor() const noexcept { return tensor_; }
   /// The row-major index in the grid of units.
   [[nodiscard]] std::int64_t index() const noexcept { return index_; }

@@ -99,6 +99,8 @@ class n_of_m {
 
   [[nodiscard]] constexpr int n() const { return n_; }
   [[nodiscard]] constexpr int m() const { return m_; }
+  /// The axis, if one was given.
+  [[nodiscard]] constexpr std::optional<int> axis() const { return axis_; }
   /// The axis along which a tensor of this rank is grouped.
   [[nodiscard]] constexpr int axis_for(int rank) const { return axis_.value_or(rank == 1 ? 0 : 1); }
 

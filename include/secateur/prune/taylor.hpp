@@ -70,12 +70,7 @@ class taylor_accumulator {
   SECATEUR_INLINE taylor_accumulator(Executor& ex, const secateur::shape& weight,
                                      const unit& by = elements{},
                                      taylor_form form = taylor_form::sum_of_squares)
-      : units_(weight, by),
-        form_(form),
-        sums_(detail::make_buffer<Space>(
-            ex, static_cast<std::size_t>(units_.grid().size() * size_of(sum_type())))) {
-    reset(ex);
-  }
+      : taylor_accumulator(ex, tiling(weight, by), form) {}
 
   taylor_accumulator(const taylor_accumulator&) = default;
   taylor_accumulator(taylor_accumulator&&) noexcept = default;
@@ -111,10 +106,24 @@ class taylor_accumulator {
       if (form_ != other.form_ && !units_.is_by_elements()) {
         detail::fail("cannot merge a sum_of_squares accumulator with a square_of_sum one");
       }
-      using field = detail::mapped_field<detail::operands_of<any_view<Space>>, detail::unchanged>;
-      detail::backend<Executor>::add_scores(ex, field{{{other.sums()}}, {}}, writable_sums());
+      add(ex, other.sums());
       batches_ += other.batches_;
     }
+  }
+
+  /// Continues from the `sums()` and `batches()` of an accumulator with the same units. If they are
+  /// refused, nothing changes.
+  template <executor Executor>
+  SECATEUR_INLINE void restore(Executor& ex, const any_view<Space>& sums, std::int64_t batches) {
+    detail::require_one_per_unit(sums.shape(), units_, "saved sums");
+    if (batches < 0) {
+      detail::fail("an accumulator cannot have seen ", batches, " batches");
+    }
+    taylor_accumulator restored(ex, units_, form_);
+    restored.add(ex, sums);
+    ex.wait();
+    restored.batches_ = batches;
+    *this = std::move(restored);
   }
 
   /// Forgets every batch.
@@ -154,6 +163,21 @@ class taylor_accumulator {
         form_(other.form_),
         batches_(other.batches_),
         sums_(std::move(sums)) {}
+
+  template <executor Executor>
+  SECATEUR_INLINE taylor_accumulator(Executor& ex, const tiling& units, taylor_form form)
+      : units_(units),
+        form_(form),
+        sums_(detail::make_buffer<Space>(
+            ex, static_cast<std::size_t>(units_.grid().size() * size_of(sum_type())))) {
+    reset(ex);
+  }
+
+  template <class Executor>
+  SECATEUR_INLINE void add(Executor& ex, const any_view<Space>& sums) {
+    using field = detail::mapped_field<detail::operands_of<any_view<Space>>, detail::unchanged>;
+    detail::backend<Executor>::add_scores(ex, field{{{sums}}, {}}, writable_sums());
+  }
 
   [[nodiscard]] dtype sum_type() const {
     return units_.is_by_elements() ? dtype::float32 : dtype::float64;
