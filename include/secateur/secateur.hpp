@@ -14,6 +14,8 @@
 #include "secateur/mask/mask.hpp"
 #include "secateur/mask/masked.hpp"
 #include "secateur/mask/operations.hpp"
+#include "secateur/model/pruner.hpp"
+#include "secateur/model/rounds.hpp"
 #include "secateur/prune/allocate.hpp"
 #include "secateur/prune/budgets.hpp"
 #include "secateur/prune/criteria.hpp"

@@ -35,6 +35,16 @@ struct selection_bits {
   std::uint64_t* result = nullptr;               ///< One bit for each unit; 1 is keep.
 };
 
+/// The fewest and the most units that one tensor may lose.
+struct count_limits {
+  std::int64_t least = 0;
+  std::int64_t most = 0;
+
+  [[nodiscard]] std::int64_t clamp(std::int64_t count) const {
+    return count < least ? least : count > most ? most : count;
+  }
+};
+
 }  // namespace detail
 
 /// Runs the library's calls on the memory of one space.

@@ -49,13 +49,16 @@ struct backend<cpu> {
   template <class... Views>
   static void require_reachable(cpu& /*ex*/, const Views&... /*views*/) {}
 
-  // These two cross between the host and the executor's space.
+  // These three cross between the host and the executor's space. The last two wait.
 
   template <class T>
   static void write_value(cpu& /*ex*/, T value, T* place) {
     *place = value;
   }
   static void read_bytes(cpu& ex, const void* from, std::size_t bytes, void* to) {
+    copy_bytes(ex, from, bytes, to);
+  }
+  static void write_bytes(cpu& ex, const void* from, std::size_t bytes, void* to) {
     copy_bytes(ex, from, bytes, to);
   }
 
@@ -102,6 +105,12 @@ struct backend<cpu> {
     });
   }
 
+  /// Masks `input_at(0)` to `input_at(tensors - 1)` in place, in one dispatch.
+  template <class InputAt>
+  static void apply_all(cpu& ex, std::int64_t tensors, const InputAt& input_at) {
+    apply_masks(ex, tensors, input_at);
+  }
+
   /// Sets the bit of each element that has any `significant` bit.
   template <class Bits>
   static void pack_flags(cpu& ex, const void* data, const layout& view, Bits significant,
@@ -146,12 +155,14 @@ struct backend<cpu> {
   // In the three selections, units that are pruned already rank below all others, ties go in index
   // order, and a NaN among the other scores raises nan_error.
 
-  /// Prunes the k lowest units of the fields `field_at(0)` to `field_at(tensors - 1)`.
+  /// Prunes the k lowest units of the fields `field_at(0)` to `field_at(tensors - 1)`. Given
+  /// limits, one for each, it may prune any number of the lowest, and should try for the number
+  /// that comes to k once each tensor's part is held to its limits.
   template <class FieldAt>
   static void select_lowest(cpu& ex, std::int64_t tensors, const FieldAt& field_at,
-                            const selection_bits* bits, std::int64_t k) {
+                            const selection_bits* bits, std::int64_t k, const count_limits* limits = nullptr) {
     select(ex, tensors, field_at, bits,
-           [&](const auto* sources) { return select_lowest_keys(ex, sources, tensors, bits, k); });
+           [&](const auto* sources) { return select_lowest_keys(ex, sources, tensors, bits, k, limits); });
   }
 
   /// Prunes the k lowest units at each index of the middle axis.
@@ -171,11 +182,13 @@ struct backend<cpu> {
     });
   }
 
-  /// Writes each unit's score to the element of `out` with the same row-major index.
+  /// Writes each unit's score to the element of `out` with the same row-major index. The
+  /// scores are those that a selection with these bits ranks by; a pruned unit's is unspecified.
   template <class Field>
-  static void write_scores(cpu& ex, const Field& field, const any_view<host>& out) {
+  static void write_scores(cpu& ex, const Field& field, const any_view<host>& out,
+                           const selection_bits& bits = {}) {
     scratch_scope scratch(ex);
-    const auto& source = exact_scores(ex, scratch, field, out.size());
+    const auto& source = exact_scores(ex, scratch, field, out.size(), bits);
     update_from_scores(ex, source, out,
                        [](const std::byte* /*old*/, double score) { return score; });
   }
@@ -283,8 +296,8 @@ struct backend<cpu> {
 
   template <class Field>
   static const key_source<std::int64_t>& exact_scores(cpu& ex, scratch_scope& scratch,
-                                                      const Field& field, std::int64_t units) {
-    const selection_bits bits{.units = units};
+                                                      const Field& field, std::int64_t units, selection_bits bits = {}) {
+    bits.units = units;
     return *lower_fields<std::int64_t>(ex, scratch, 1, only<Field>{field}, &bits, dtype::float64);
   }
 

@@ -43,23 +43,36 @@ struct bracket_plan {
 inline constexpr std::int64_t sample_run = 32;
 
 /// One run from a pseudo-random place in each of `runs` equal stretches of the keys.
-template <class Key>
-void draw_sample(cpu& ex, const key_sequence<Key>& keys, std::int64_t runs, Key* sample) {
-  const std::int64_t stretch = keys.size() / sample_run / runs;
-  const std::int64_t longer = keys.size() / sample_run % runs;
-  const auto place = [&](std::int64_t run) {
+struct sample_places {
+  // The band shrinks with the root of the sample, so this size balances the cost of the two.
+  explicit sample_places(std::int64_t keys)
+      : runs(2 * std::max<std::int64_t>(
+                     1, static_cast<std::int64_t>(std::pow(keys, 2.0 / 3)) / sample_run)),
+        stretch(keys / sample_run / runs),
+        longer(keys / sample_run % runs) {}
+
+  std::int64_t operator[](std::int64_t run) const {
     auto mixed = static_cast<std::uint64_t>(run + 1) * 0x9e3779b97f4a7c15U;
     mixed = (mixed ^ mixed >> 29U) * 0xbf58476d1ce4e5b9U;
     const auto jitter = static_cast<std::int64_t>(mixed >> 33U) % stretch;
     return (run * stretch + run * longer / runs + jitter) * sample_run;
-  };
-  parallel_for(ex, {ex, runs, 8 * sample_run}, [&](int, std::int64_t first, std::int64_t last) {
+  }
+
+  std::int64_t runs;
+  std::int64_t stretch;
+  std::int64_t longer;
+};
+
+template <class Key>
+void draw_sample(cpu& ex, const key_sequence<Key>& keys, const sample_places& place, Key* sample) {
+  const work_split work(ex, place.runs, 8 * sample_run);
+  parallel_for(ex, work, [&](int, std::int64_t first, std::int64_t last) {
     constexpr std::int64_t batch = 16;
     for (; first < last; first += batch) {
       const std::int64_t count = std::min(batch, last - first);
       std::int64_t places[batch];
       for (std::int64_t i = 0; i < count; ++i) {
-        places[i] = place(first + i);
+        places[i] = place[first + i];
         const std::int64_t t = keys.tensor_at(places[i]);
         if (keys.sources[t].stored != nullptr) {
           prefetch<sample_run * sizeof(Key) + 64>(keys.sources[t].stored,
@@ -90,16 +103,13 @@ SECATEUR_INLINE double count_variance(key_span<Key> sample, Key limit) {
 /// Plans for 0 < k < size. `capacity` is how many keys the band can hold.
 template <class Key>
 bracket_plan<Key> plan_brackets(cpu& ex, const key_sequence<Key>& keys, std::int64_t k,
-                                std::int64_t capacity) {
-  // The band shrinks with the root of the sample, so this size balances the cost of the two.
+                                std::int64_t capacity, double uncertainty = 1) {
   const auto total = static_cast<double>(keys.size());
-  const std::int64_t runs =
-      2 *
-      std::max<std::int64_t>(1, static_cast<std::int64_t>(std::cbrt(total * total)) / sample_run);
-  const std::int64_t size = runs * sample_run;
+  const sample_places places(keys.size());
+  const std::int64_t size = places.runs * sample_run;
   scratch_scope scratch(ex);
   Key* const buffer = scratch.take<Key>(key_room(size));
-  draw_sample(ex, keys, runs, buffer);
+  draw_sample(ex, keys, places, buffer);
   const cached_keys<Key> sample{ex.instructions(), padded_keys(buffer, size)};
 
   const double share = static_cast<double>(k) / total;
@@ -116,7 +126,7 @@ bracket_plan<Key> plan_brackets(cpu& ex, const key_sequence<Key>& keys, std::int
   const double measured = dispatch(sample.set, [&](auto isa) {
     return count_variance<decltype(isa)>(sample.keys, middle.high);
   });
-  const auto margin = static_cast<std::int64_t>(tuning_of(ex).standard_errors *
+  const auto margin = static_cast<std::int64_t>(tuning_of(ex).standard_errors * uncertainty *
                                                 (std::sqrt(std::max(measured, independent)) + 2));
   const bracket<Key> lower = around(std::max<std::int64_t>(rank - margin, 1));
   const bracket<Key> upper = around(std::min(rank + margin, size));

@@ -60,13 +60,43 @@ std::uint64_t sum_mask_words(cpu& ex, Term term, const First& bits, const Rest&.
 }
 
 template <class Bits>
+void apply_tile(instruction_set set, bit_reader kept, const any_view<host>& in,
+                const any_view<host>& out, std::int64_t first, std::int64_t count) {
+  alignas(64) std::byte buffer[tile_size * sizeof(Bits)];
+  const std::byte* const values = gather<Bits>(in.data(), in, first, count, buffer);
+  scatter<Bits>(out.writable_data(), out, first, count, [&](std::byte* target) {
+    blend<Bits>(set, values, -1, kept, first, count, 0, target);
+  });
+}
+
+template <class Bits>
 void apply_mask(cpu& ex, bit_reader kept, const any_view<host>& in, const any_view<host>& out) {
   parallel_tiles(ex, in.size(), [&](std::int64_t first, std::int64_t count) {
-    alignas(64) std::byte buffer[tile_size * sizeof(Bits)];
-    const std::byte* const values = gather<Bits>(in.data(), in, first, count, buffer);
-    scatter<Bits>(out.writable_data(), out, first, count, [&](std::byte* target) {
-      blend<Bits>(ex.instructions(), values, -1, kept, first, count, 0, target);
-    });
+    apply_tile<Bits>(ex.instructions(), kept, in, out, first, count);
+  });
+}
+
+/// The tiles of all the tensors are one range of work.
+template <class InputAt>
+void apply_masks(cpu& ex, std::int64_t tensors, const InputAt& input_at) {
+  scratch_scope scratch(ex);
+  auto* const starts = scratch.take<std::int64_t>(tensors + 1);
+  starts[0] = 0;
+  for (std::int64_t t = 0; t < tensors; ++t) {
+    starts[t + 1] = starts[t] + ceil_div(input_at(t).values.size(), tile_size);
+  }
+  const work_split work(ex, starts[tensors], tile_size);
+  parallel_for(ex, work, [&](int, std::int64_t tile, std::int64_t last) {
+    for (auto t = std::upper_bound(starts, starts + tensors, tile) - starts - 1; tile < last; ++t) {
+      const masked_input<host> in = input_at(t);
+      visit_dtype(in.values.dtype(), [&]<class T>(T /*unused*/) {
+        for (; tile < std::min(last, starts[t + 1]); ++tile) {
+          const std::int64_t first = (tile - starts[t]) * tile_size;
+          apply_tile<bits_of<T>>(ex.instructions(), kept_of(in), in.values, in.values, first,
+                                 std::min(tile_size, in.values.size() - first));
+        }
+      });
+    }
   });
 }
 

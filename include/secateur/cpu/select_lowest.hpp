@@ -5,10 +5,11 @@
 #include <bit>
 #include <cstdint>
 #include <mutex>
+#include <utility>
 
 #include "secateur/core/executor.hpp"
 #include "secateur/cpu/band.hpp"
-#include "secateur/cpu/key_sample.hpp"
+#include "secateur/cpu/limited_prefix.hpp"
 
 // Prunes the k lowest keys of any number of tensors, in about one read.
 //
@@ -85,6 +86,31 @@ class lowest_selector {
     return !nan_;
   }
 
+  /// As `run`, for the prefix of the order that has k keys once each tensor is held to its limits.
+  /// If the sample misses that prefix, another is pruned.
+  bool run_within(const count_limits* limits) {
+    const prefix_estimate estimate = estimate_prefix(ex_, keys_, k_, limits);
+    const std::int64_t k = std::exchange(k_, estimate.length);
+    const bracket_plan<Key> plan =
+        k_ > 0 && k_ < keys_.size() ? plan_brackets(ex_, keys_, k_, capacity_, estimate.uncertainty)
+                                    : bracket_plan<Key>{};
+    for (int i = plan.likeliest; i >= 0 && i < plan.brackets && !nan_;) {
+      const bracket<Key> swept = sweep(plan.edges[i], plan.edges[i + 1]);
+      const auto count = [&](std::int64_t t, Key limit) { return count_swept(swept, t, limit); };
+      const limited_counts<Key, decltype(count)> counts{ex_, limits, keys_.tensors, count};
+      bracket<Key> range = counts.over(swept.low, swept.high);
+      if (k >= range.up_to_low && k <= range.up_to_high) {
+        if (swept.span() == 1 || swept.inside() <= capacity_) {
+          k_ = counts.prefix_for(k, range);
+          finish(swept);
+        }
+        break;
+      }
+      i += k > range.up_to_high ? 1 : -1;
+    }
+    return plan.brackets > 0 ? !nan_ : run();
+  }
+
   [[nodiscard]] std::int64_t count_up_to(Key limit) const {
     std::atomic<std::int64_t> total = 0;
     for_each_tile([&](const cached_keys<Key>& tile) {
@@ -110,6 +136,7 @@ class lowest_selector {
     std::int64_t first;
     std::uint64_t* words;
     std::int64_t band_start = 0;
+    std::int64_t above = 0;
     std::int64_t inside = 0;
     std::int64_t ties = 0;
 
@@ -176,6 +203,7 @@ class lowest_selector {
       const sweep_counts counts = sweep_chunk(one, space, low, high, collect);
       above.fetch_add(counts.above, std::memory_order_relaxed);
       one.band_start = inside.fetch_add(counts.inside, std::memory_order_relaxed);
+      one.above = counts.above;
       one.inside = counts.inside;
       if (collect && one.band_start + one.inside <= capacity_) {
         std::copy_n(space.band, one.inside, band_ + one.band_start);
@@ -186,6 +214,24 @@ class lowest_selector {
       }
     });
     return {low, high, keys_.size() - above - inside, keys_.size() - above};
+  }
+
+  /// The keys of one tensor up to a limit that is within the last sweep's bracket or at its ends.
+  [[nodiscard]] std::int64_t count_swept(const bracket<Key>& swept, std::int64_t tensor,
+                                         Key limit) const {
+    const key_source<Key>* const source = keys_.sources + tensor;
+    const chunk* one = std::partition_point(chunks_, chunks_ + chunk_count_,
+                                            [&](const chunk& any) { return any.source < source; });
+    std::int64_t count = 0;
+    for (; one != chunks_ + chunk_count_ && one->source == source; ++one) {
+      count += one->size() - one->above - (limit == swept.high ? 0 : one->inside);
+      count += limit == swept.low || limit == swept.high ? 0 : band_of(*one).count_up_to(limit);
+    }
+    return count;
+  }
+
+  [[nodiscard]] cached_keys<Key> band_of(const chunk& one) const {
+    return {set_, {bytes_of(band_ + one.band_start), one.inside}};
   }
 
   /// Completes the mask from the last sweep, if that is possible.
@@ -232,7 +278,7 @@ class lowest_selector {
     for (chunk* one = chunks_; one != chunks_ + chunk_count_; ++one) {
       one->ties = at.ties == 0 ? 0 : cut<Key>::all_ties;
       if (at.ties != 0 && at.ties != cut<Key>::all_ties) {
-        const cached_keys<Key> own{set_, {bytes_of(band_ + one->band_start), one->inside}};
+        const cached_keys<Key> own = band_of(*one);
         const std::int64_t ties =
             own.count_up_to(at.key) - own.count_up_to(static_cast<Key>(at.key - 1));
         one->ties = ties > at.ties ? at.ties : one->ties;
@@ -264,7 +310,7 @@ class lowest_selector {
 /// Writes each tensor's `bits.result`. Returns false if a key is NaN.
 template <class Key>
 [[nodiscard]] bool select_lowest_keys(cpu& ex, const key_source<Key>* sources, std::int64_t tensors,
-                                      const selection_bits* bits, std::int64_t k) {
+                                      const selection_bits* bits, std::int64_t k, const count_limits* limits = nullptr) {
   scratch_scope scratch(ex);
   auto* const starts = scratch.take<std::int64_t>(tensors + 1);
   starts[0] = 0;
@@ -273,7 +319,8 @@ template <class Key>
   }
   const key_sequence<Key> keys{sources, starts, tensors};
   if (keys.size() > tuning_of(ex).cached_keys) {
-    return lowest_selector<Key>(ex, keys, bits, k).run();
+    lowest_selector<Key> selector(ex, keys, bits, k);
+    return limits != nullptr ? selector.run_within(limits) : selector.run();
   }
 
   Key* const all = scratch.take<Key>(key_room(keys.size()));

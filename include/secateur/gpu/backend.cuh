@@ -62,6 +62,11 @@ struct primitives {
     ex.wait();
   }
 
+  static void write_bytes(gpu& ex, const void* from, std::size_t bytes, void* to) {
+    ex.wait();  // a copy would not stop at a fault
+    read_bytes(ex, from, bytes, to);
+  }
+
   template <class Step>
   static void for_each(gpu& ex, std::int64_t count, std::int64_t /*cost*/, const Step& step) {
     launch_each(ex, count, step);
@@ -112,6 +117,21 @@ struct primitives {
     });
   }
 
+  template <class InputAt>
+  static void apply_all(gpu& ex, std::int64_t tensors, const InputAt& input_at) {
+    scratch_scope scope(ex);
+    job_list<apply_job> jobs(scope, tensors);
+    for (std::int64_t t = 0; t < tensors; ++t) {
+      if (const masked_input<device> in = input_at(t); in.values.size() > 0) {
+        require_reachable(ex, in.values);
+        state_of(ex).require_pointer(in.kept);
+        jobs.add(apply_job{raw_operand(in.values.data(), in.values), in.kept, in.values.size(),
+                           size_of(in.values.dtype())});
+      }
+    }
+    launch_tasks(ex, jobs.upload(ex), apply_chunk{});
+  }
+
   template <class Bits>
   static void pack_flags(gpu& ex, const void* data, const layout& view, Bits significant,
                          const writable_mask_view<device>& out) {
@@ -144,7 +164,7 @@ struct primitives {
 
   template <class FieldAt>
   static void select_lowest(gpu& ex, std::int64_t tensors, const FieldAt& field_at,
-                            const selection_bits* bits, std::int64_t k) {
+                            const selection_bits* bits, std::int64_t k, const count_limits* /*limits*/ = nullptr) {
     with_gpu_key(tensors, field_at, [&]<class Key>(Key /*unused*/) {
       using source = source_for<Key, FieldAt>;
       scratch_scope scope(ex);
@@ -186,9 +206,10 @@ struct primitives {
   }
 
   template <class Field>
-  static void write_scores(gpu& ex, const Field& field, const any_view<device>& out) {
+  static void write_scores(gpu& ex, const Field& field, const any_view<device>& out, selection_bits bits = {}) {
+    bits.units = out.size();
     with_source<std::int64_t>(
-        ex, field, selection_bits{.units = out.size()}, [&]<class S>(const S& source) {
+        ex, field, bits, [&]<class S>(const S& source) {
           launch_each(ex, out.size(), store_score<S>{source, operand(ex, out), false});
         });
   }

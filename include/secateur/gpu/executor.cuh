@@ -6,6 +6,7 @@
 #include <memory_resource>
 
 #include "secateur/core/executor.hpp"
+#include "secateur/core/gpu_set.hpp"
 #include "secateur/core/scratch.hpp"
 #include "secateur/core/shape.hpp"
 #include "secateur/gpu/arena.cuh"
@@ -156,6 +157,19 @@ class gpu {
 
   std::unique_ptr<detail::gpu_state> state_;
 };
+
+/// This machine's GPUs: none, if it has no working driver.
+inline gpu_set all_gpus() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  detail::ignore_failure(result);
+  return detail::gpu_set_access::make(
+      result == cudaSuccess ? count : 0, [](device which) -> std::shared_ptr<detail::device_memory> {
+        const auto context = std::make_shared<detail::gpu_context>(detail::require_gpu(which));
+        context->clear_fault(nullptr);
+        return context;
+      });
+}
 
 namespace detail {
 

@@ -66,6 +66,40 @@ struct apply_piece {
   }
 };
 
+/// One tensor of many that are masked in place.
+struct apply_job {
+  static constexpr std::int64_t chunk_size = 32 * block_size;
+
+  raw_operand values;
+  const std::uint8_t* kept;
+  std::int64_t size;
+  std::int64_t width;
+
+  [[nodiscard]] std::int64_t tasks() const { return ceil_div(size, chunk_size); }
+};
+
+struct apply_chunk {
+  SECATEUR_DEVICE void operator()(const apply_job& job, std::int64_t task) const {
+    if (job.width == 2) {
+      apply<std::int16_t>(job, task);
+    } else if (job.width == 4) {
+      apply<std::int32_t>(job, task);
+    } else {
+      apply<std::int64_t>(job, task);
+    }
+  }
+
+  template <class Bits>
+  SECATEUR_DEVICE static void apply(const apply_job& job, std::int64_t task) {
+    const std::int64_t end = at_most((task + 1) * apply_job::chunk_size, job.size);
+    for (std::int64_t first = task * apply_job::chunk_size + std::int64_t{8} * block::rank();
+         first < end; first += std::int64_t{8} * block_size) {
+      const piece part = piece_at(first, job.size);
+      job.values.write(part, keep_lanes(job.values.read<Bits>(part), kept_lanes(job.kept, part)));
+    }
+  }
+};
+
 template <class Bits>
 struct pack_piece {
   raw_operand in;

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <utility>
+#include <variant>
+
+#include "secateur/model/recipe.hpp"
+#include "secateur/quant/convert.hpp"
+#include "secateur/quant/qat_state.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+template <class Space, class Policies>
+struct qat_variant;
+template <class Space, class... Policies>
+struct qat_variant<Space, std::variant<Policies...>> {
+  using type = std::variant<qat_state<Policies, Space>...>;
+};
+
+}  // namespace detail
+
+/// A `qat_state` whose policy is a run-time value. Its members are those of `qat_state`, and
+/// `visit` reaches the rest.
+template <memory_space Space = host>
+class any_qat_state {
+ public:
+  using space_type = Space;
+
+  template <class Policy>
+  any_qat_state(qat_state<Policy, Space> state) : state_(std::move(state)) {}
+
+  template <executor Executor>
+  SECATEUR_INLINE any_qat_state(Executor& ex, const any_observer_policy& policy,
+                                const any_grid& grid, const unit& by, const shape& extents = {})
+      : any_qat_state(std::visit(
+            [&]<class Policy>(const Policy& one) {
+              return any_qat_state(qat_state<Policy, Space>(ex, one, grid, by, extents));
+            },
+            policy)) {}
+
+  /// Calls `use(qat_state)`.
+  template <class User>
+  decltype(auto) visit(const User& use) {
+    return std::visit(use, state_);
+  }
+  template <class User>
+  decltype(auto) visit(const User& use) const {
+    return std::visit(use, state_);
+  }
+
+  template <executor Executor, class In, class Out>
+  SECATEUR_INLINE void forward(Executor& ex, const In& in, const Out& out) {
+    visit([&](auto& state) { state.forward(ex, in, out); });
+  }
+  template <executor Executor, class In, class Out>
+  SECATEUR_INLINE void evaluate(Executor& ex, const In& in, const Out& out) const {
+    visit([&](const auto& state) { state.evaluate(ex, in, out); });
+  }
+  template <executor Executor, class In, class Gradient, class Out>
+  SECATEUR_INLINE void backward(Executor& ex, const In& in, const Gradient& gradient,
+                                const Out& out) const {
+    visit([&](const auto& state) { state.backward(ex, in, gradient, out); });
+  }
+
+  void set_observing(bool on) {
+    visit([on](auto& state) { state.set_observing(on); });
+  }
+  void set_quantizing(bool on) {
+    visit([on](auto& state) { state.set_quantizing(on); });
+  }
+  [[nodiscard]] bool is_observing() const {
+    return visit([](const auto& state) { return state.is_observing(); });
+  }
+  [[nodiscard]] bool is_quantizing() const {
+    return visit([](const auto& state) { return state.is_quantizing(); });
+  }
+  [[nodiscard]] bool has_params() const {
+    return visit([](const auto& state) { return state.has_params(); });
+  }
+  [[nodiscard]] const quant_params<Space>& params() const {
+    return *visit([](const auto& state) { return &state.params(); });
+  }
+
+  /// `params()` or, if there are none yet, those that a first `forward` of `in` would choose.
+  template <executor Executor, class In>
+  [[nodiscard]] SECATEUR_INLINE quant_params<Space> params_for(Executor& ex, const In& in) const {
+    return visit([&](const auto& state) {
+      const auto& watcher = state.observer();
+      return state.has_params()
+                 ? state.params()
+                 : choose_params(ex, in, watcher.grid(), watcher.unit(), watcher.policy());
+    });
+  }
+
+  /// A copy in the space of `ex`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE auto to(Executor& ex) const {
+    return visit([&](const auto& state) {
+      return any_qat_state<typename Executor::space_type>(state.to(ex));
+    });
+  }
+
+ private:
+  typename detail::qat_variant<Space, any_observer_policy>::type state_;
+};
+
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,149 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "secateur/core/any_tensor.hpp"
+
+namespace SECATEUR_NAMESPACE {
+
+/// What a weight is, which says where its output channels lie. The layouts are PyTorch's.
+enum class layer_kind : std::uint8_t {
+  other,                   ///< Outputs on axis 0.
+  linear,                  ///< [out, in]
+  convolution,             ///< [out, in / groups, kernel...]
+  transposed_convolution,  ///< [in, out / groups, kernel...]
+  embedding,               ///< [entries, out]
+};
+
+inline std::string to_string(layer_kind kind) {
+  constexpr const char* names[] = {"other", "linear", "convolution", "transposed_convolution",
+                                   "embedding"};
+  return names[static_cast<std::size_t>(kind)];
+}
+
+struct tensor_options {
+  layer_kind kind = layer_kind::other;
+  /// Of a convolution.
+  std::int64_t groups = 1;
+  /// The name of the model's tensor that has one entry for each output channel.
+  std::string bias = {};
+  std::optional<any_tensor> gradient = {};
+  /// What an optimizer keeps for this tensor, by a key with no '/'. Floating state of the tensor's
+  /// shape is masked with it, and all of it is rewound and saved.
+  std::map<std::string, any_tensor> state = {};
+  /// The tensor is on the host, and no placement of a checkpoint moves it.
+  bool pinned_to_host = false;
+};
+
+struct model_tensor : tensor_options {
+  std::string name;
+  any_tensor values;
+};
+
+/// Named views of the caller's tensors, of any type and in any place. Nothing keeps a model between
+/// calls, so after a framework has moved its tensors, pass one with the new views. Two names for
+/// one view are a shared weight.
+class model {
+ public:
+  /// The reference lasts until the next `add`.
+  model_tensor& add(std::string name, const any_tensor& values, tensor_options options = {}) {
+    if (name.empty() || find(name) != nullptr) {
+      detail::fail(name.empty() ? "a tensor of a model needs a name"
+                                : "the model already has a tensor \"" + name + "\"");
+    }
+    if (options.pinned_to_host && !values.location().is_host()) {
+      detail::fail("tensor \"", name, "\" is pinned to the host but is on ", values.location());
+    }
+    tensors_.push_back({std::move(options), std::move(name), values});
+    positions_.emplace(tensors_.back().name, tensors_.size() - 1);
+    return tensors_.back();
+  }
+
+  /// In the order in which they were added, which breaks ties between tensors.
+  [[nodiscard]] const std::vector<model_tensor>& tensors() const { return tensors_; }
+
+  /// Null if there is none of that name.
+  [[nodiscard]] const model_tensor* find(std::string_view name) const {
+    const auto found = positions_.find(name);
+    return found != positions_.end() ? &tensors_[found->second] : nullptr;
+  }
+
+  /// An error if there is none. Anything but the name may be changed.
+  [[nodiscard]] const model_tensor& at(std::string_view name) const {
+    const model_tensor* const found = find(name);
+    if (found == nullptr) {
+      detail::fail("the model has no tensor \"", name, "\"");
+    }
+    return *found;
+  }
+  [[nodiscard]] model_tensor& at(std::string_view name) {
+    return const_cast<model_tensor&>(std::as_const(*this).at(name));
+  }
+
+ private:
+  std::vector<model_tensor> tensors_;
+  std::map<std::string, std::size_t, std::less<>> positions_;
+};
+
+namespace detail {
+
+inline std::string named(std::string_view tensor) { return concat("tensor \"", tensor, "\""); }
+
+/// Calls `work()`, and starts the message of any error from it with `subject()`.
+template <class Subject, class Work>
+decltype(auto) about([[maybe_unused]] const Subject& subject, const Work& work) {
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+  try {
+    return work();
+  } catch (const error& failure) {
+    fail(subject(), ": ", failure.cause());
+  }
+#else
+  return work();
+#endif
+}
+
+template <class Work>
+decltype(auto) about_tensor(std::string_view name, const Work& work) {
+  return about([name] { return named(name); }, work);
+}
+
+/// Whether both are the same elements of the same memory.
+inline bool is_same_view(const any_tensor& a, const any_tensor& b) {
+  bool same = a.size() > 0 && a.data() == b.data() && a.location().may_be(b.location()) &&
+              a.type() == b.type() && a.shape() == b.shape();
+  for (int axis = 0; same && axis < a.rank(); ++axis) {
+    same = a.extent(axis) == 1 || a.stride(axis) == b.stride(axis);
+  }
+  return same;
+}
+
+/// Tells the views that it has been shown before from new ones.
+class view_set {
+ public:
+  /// The number given with an earlier view of the same elements, or else `number`.
+  std::size_t first_like(const any_tensor& view, std::size_t number) {
+    for (auto [seen, end] = views_.equal_range(view.data()); seen != end; ++seen) {
+      if (is_same_view(seen->second.first, view)) {
+        return seen->second.second;
+      }
+    }
+    if (view.size() > 0) {
+      views_.emplace(view.data(), std::pair(view, number));
+    }
+    return number;
+  }
+
+ private:
+  std::multimap<const std::byte*, std::pair<any_tensor, std::size_t>> views_;
+};
+
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,267 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "secateur/model/round.hpp"
+
+// The work behind a pruner's calls. Each checks all that it can before it changes anything.
+
+namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
+
+/// The views that the masks are to be applied to.
+template <class Executor, class Space = space_of<Executor>>
+class masking {
+ public:
+  masking(Executor& ex, const plan& planned, const model& tensors, bool only_gradients) : ex_(ex) {
+    for (std::size_t t = 0; t < planned.tensors.size(); ++t) {
+      if (planned.tensors[t].pruned_in) {
+        add_parts(counterpart(planned, tensors, t), planned.tensors[t].owner, only_gradients);
+      }
+    }
+    // Shared weights bring their views more than once.
+    std::sort(jobs_.begin(), jobs_.end(), [](const job& a, const job& b) {
+      return std::less{}(a.values.data(), b.values.data());
+    });
+    const auto same = [](const job& a, const job& b) { return is_same_view(a.values, b.values); };
+    jobs_.erase(std::unique(jobs_.begin(), jobs_.end(), same), jobs_.end());
+  }
+
+  void run(const tensor_states<Space>& states) const {
+    backend<Executor>::apply_all(ex_, std::ssize(jobs_), [&](std::int64_t i) {
+      return masked_input<Space>{jobs_[i].values, states[jobs_[i].owner].bits.value().view().data()};
+    });
+  }
+
+ private:
+  struct job {
+    any_view<Space> values;
+    std::size_t owner;
+  };
+
+  void add_parts(const model_tensor& tensor, std::size_t owner, bool only_gradients) {
+    const auto add = [&](const any_tensor& part, const char* what) {
+      about([&] { return what + named(tensor.name); }, [&] {
+        require_same_shape("it", part.shape(), "the mask", tensor.values.shape());
+        jobs_.push_back({as_output(part.view(ex_.space())), owner});
+      });
+    };
+    if (tensor.gradient && (only_gradients || tensor.gradient->is_writable())) {
+      add(*tensor.gradient, "the gradient of ");
+    }
+    if (only_gradients) {
+      return;
+    }
+    add(tensor.values, "");
+    for (const auto& state : tensor.state) {
+      if (state.second.floating_dtype() && state.second.shape() == tensor.values.shape()) {
+        add(state.second, "the optimizer state of ");
+      }
+    }
+  }
+
+  Executor& ex_;
+  std::vector<job> jobs_;
+};
+
+template <class Executor>
+void apply_state(Executor& ex, pruner_state& state, const model& tensors, bool only_gradients) {
+  const masking<Executor> targets(ex, *state.plan, tensors, only_gradients);
+  targets.run(states_on(ex, state));
+}
+
+template <class Executor>
+round_report tighten_state(Executor& ex, pruner_state& state, const model& tensors,
+                           std::function<double(double)> share_now) {
+  require_fitting(ex, *state.plan, tensors);
+  auto& states = states_on(ex, state);
+  round_report report =
+      pruning_round<Executor>(ex, *state.plan, states, tensors, std::move(share_now)).run();
+  report.step = state.step;
+  return report;
+}
+
+/// Moves to a later step, prunes if a round falls on it, and applies the masks.
+template <class Executor>
+std::optional<round_report> advance(Executor& ex, pruner_state& state, const model& tensors,
+                                    std::int64_t step) {
+  const masking<Executor> targets(ex, *state.plan, tensors, false);
+  const schedule timing = state.plan->recipe.schedule;
+  std::optional<round_report> report;
+  if (state.step < timing.end && timing.round_after(state.step) == step) {
+    report = tighten_state(ex, state, tensors, [&](double all) { return timing.share_at(step, all); });
+    report->step = step;
+  }
+  targets.run(states_on(ex, state));
+  state.step = step;
+  return report;
+}
+
+template <class Executor, class Space = space_of<Executor>>
+void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
+  const std::shared_ptr<const plan> planned = state.plan;
+  const criterion_inputs<Executor> all(ex, *planned, tensors);
+  std::vector<std::size_t> among;
+  std::vector<criterion_input<Space>> inputs;
+  std::int64_t words = 0;
+  for (std::size_t t = 0; t < planned->tensors.size(); ++t) {
+    if (all.gradients[t] && has_budget(planned->rule_of(t)) && planned->rule_of(t).by.is_taylor()) {
+      among.push_back(t);
+      inputs.push_back(all[t]);
+      words += word_count(planned->units(t).grid().size());
+    }
+  }
+  if (among.empty()) {
+    const auto ranks_by_gradient = [&](const pool& one) {
+      return planned->recipe.rules[one.rule].by.is_taylor();
+    };
+    if (std::any_of(planned->pools.begin(), planned->pools.end(), ranks_by_gradient)) {
+      fail("there is nothing to accumulate: no tensor that is ranked by taylor has a gradient");
+    }
+    return;
+  }
+  tensor_states<Space>& states = states_on(ex, state);
+
+  // A selection of nothing finds any NaN before the first tensor's sums have changed.
+  typename backend<Executor>::scratch scratch(ex);
+  auto* staged = scratch.template take<std::uint64_t>(words);
+  std::vector<selection_bits> bits;
+  std::vector<count_limits> limits;
+  std::vector<std::optional<taylor_accumulator<Space>>> first_sums(among.size());
+  for (std::size_t i = 0; i < among.size(); ++i) {
+    const tiling units = planned->units(among[i]);
+    bits.push_back({units.shape().size(), units.grid().size(), nullptr, nullptr, staged});
+    limits.push_back({0, units.grid().size()});
+    staged += word_count(units.grid().size());
+    if (!states[among[i]].sums) {
+      first_sums[i].emplace(ex, units.shape(), inputs[i].unit, form_of(planned->rule_of(among[i]).by));
+    }
+  }
+  // A sum of products is NaN wherever a sum of their squares is, and also where infinities cancel.
+  ex.wait();
+  all.naming_nan(among, [&] {
+    gradient_ranker<Executor>(taylor_form::square_of_sum)
+        ->select(ex, inputs, limited_count{0, limits}, bits.data());
+  });
+  for (std::size_t i = 0; i < among.size(); ++i) {
+    auto& sums = states[among[i]].sums;
+    if (!sums) {
+      sums = std::move(first_sums[i]);
+    }
+    sums.value().update(ex, inputs[i].weight, inputs[i].gradient());
+  }
+}
+
+template <class Executor>
+void set_origin(Executor& ex, pruner_state& state, const model& tensors,
+                snapshot_options options) {
+  snapshot copy(ex, tensors, options);
+  host_destination home;
+  state.origin = std::make_shared<const rewind_point>(rewind_point{
+      std::move(copy), options.on_host, copy_states(home, states_on(ex, state), true)});
+}
+
+/// With a seed, each weight that a rule prunes is drawn from its tensor's saved values.
+template <class Executor>
+void rewind_state(Executor& ex, pruner_state& state, const model& tensors,
+                  std::optional<std::uint64_t> seed) {
+  if (!state.origin) {
+    fail("there is no point to rewind to; call set_rewind_point first");
+  }
+  const masking<Executor> targets(ex, *state.plan, tensors, false);
+  auto& states = states_on(ex, state);
+  const model saved = state.origin->tensors.view();
+  std::vector<tensor_copy> copies =
+      plan_copies(ex, saved, "the rewind point", tensors, odd_state::zero);
+  std::map<const std::byte*, std::uint64_t> seeds;
+  for (std::size_t t = 0; seed && t < states.size(); ++t) {
+    if (has_budget(state.plan->rule_of(t)) && state.plan->tensors[t].pruned_in) {
+      seeds.emplace(counterpart(*state.plan, tensors, t).values.data(),
+                    scramble(scramble(*seed) + t) | 1U);
+    }
+  }
+  for (tensor_copy& copy : copies) {
+    copy.seed = seeds.contains(copy.to.data()) ? seeds.at(copy.to.data()) : 0;
+  }
+  auto quantizers = copy_states(ex, state.origin->quantizers);
+  run_copies(ex, copies);
+  targets.run(states);
+  for (std::size_t t = 0; t < states.size(); ++t) {
+    quantizers[t].bits = std::move(states[t].bits);
+  }
+  states = std::move(quantizers);
+}
+
+/// Calls `use(its QAT state or null, the weight under its mask)`.
+template <class Executor, class User, class Space = space_of<Executor>>
+void with_weight(Executor& ex, pruner_state& state, std::string_view name, const any_tensor& weight,
+                 const User& use) {
+  const tensor_plan& tensor = state.plan->tensors[state.plan->position(name)];
+  const any_view<Space> values = view_for(ex, name, weight);
+  tensor_state<Space>& own = states_on(ex, state)[tensor.owner];
+  about_tensor(name, [&] {
+    require_same_shape("it", values.shape(), "the pruner's", tensor.shape);
+    any_qat_state<Space>* const quantizer = own.weights ? &*own.weights : nullptr;
+    if (own.bits) {
+      use(quantizer, masked<Space>{values, *own.bits});
+    } else {
+      use(quantizer, values);
+    }
+  });
+}
+
+template <class Executor, class Space = space_of<Executor>>
+void forward_weight(Executor& ex, pruner_state& state, std::string_view name,
+                    const any_tensor& weight, const any_tensor& out, bool training) {
+  with_weight(ex, state, name, weight, [&](any_qat_state<Space>* quantizer, const auto& in) {
+    const any_view<Space> result = out.view(ex.space());
+    if (quantizer == nullptr || (!training && !quantizer->is_quantizing())) {
+      copy_kept(ex, as_input(in), result);
+    } else if (training) {
+      quantizer->forward(ex, in, result);
+    } else if (quantizer->has_params()) {
+      quantizer->evaluate(ex, in, result);
+    } else {
+      secateur::fake_quantize(ex, in, quantizer->params_for(ex, in), result);
+    }
+  });
+}
+
+template <class Executor, class Space = space_of<Executor>>
+void backward_weight(Executor& ex, pruner_state& state, std::string_view name,
+                     const any_tensor& weight, const any_tensor& gradient, const any_tensor& out) {
+  with_weight(ex, state, name, weight, [&](const any_qat_state<Space>* quantizer, const auto& in) {
+    const any_view<Space> incoming = gradient.view(ex.space());
+    if (quantizer != nullptr) {
+      quantizer->backward(ex, in, incoming, out.view(ex.space()));
+    } else {
+      require_same_shape("it", in.shape(), "its gradient", incoming.shape());
+      copy_kept(ex, masked_input<Space>{incoming, as_input(in).kept}, out.view(ex.space()));
+    }
+  });
+}
+
+template <class Executor, class Space = space_of<Executor>>
+auto convert_weights(Executor& ex, pruner_state& state, const model& tensors) {
+  const std::shared_ptr<const plan> planned = state.plan;
+  std::map<std::string, quantized_tensor<Space>> result;
+  for (std::size_t t = 0; t < planned->tensors.size(); ++t) {
+    const tensor_plan& tensor = planned->tensors[t];
+    if (tensor.owner == t && tensor.scaled_in) {
+      with_weight(ex, state, tensor.name, counterpart(*planned, tensors, t).values,
+                  [&](const any_qat_state<Space>* quantizer, const auto& in) {
+                    result.try_emplace(tensor.name, ex, in, quantizer->params_for(ex, in));
+                    ex.wait();
+                  });
+    }
+  }
+  return result;
+}
+
+}  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE
