@@ -1,6 +1,6 @@
 find_package(benchmark REQUIRED)
 
-add_executable(secateur_bench main.cpp prune.cpp quantize.cpp)
+add_executable(secateur_bench main.cpp model.cpp prune.cpp quantize.cpp)
 target_link_libraries(secateur_bench PRIVATE secateur::secateur benchmark::benchmark)
 
 if(SECATEUR_ENABLE_CUDA)

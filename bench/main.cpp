@@ -7,6 +7,7 @@ int main(int argc, char** argv) {
   }
   benchmark::AddCustomContext("threads", std::to_string(bench::limit_executor().threads()));
   bench::add_pruning_benchmarks();
+  bench::add_model_benchmarks();
   bench::add_quantization_benchmarks();
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();

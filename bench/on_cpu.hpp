@@ -35,6 +35,7 @@ void add(const std::string& name, const Body& body) {
 }
 
 void add_pruning_benchmarks();
+void add_model_benchmarks();
 void add_quantization_benchmarks();
 
 }  // namespace bench

@@ -13,6 +13,7 @@ TARGETS: dict[str, tuple[float | None, float | None]] = {
     **dict.fromkeys(["level_constant", "level_sorted", "tighten_80_to_90"], (4, 5)),
     **dict.fromkeys(["level_mostly_zero_50", "level_mostly_zero_90"], (4, 5)),
     "global_100_tensors": (2, 2.5),
+    **{f"limits_billion_{share}_held": (None, 4) for share in ("few", "half", "most")},
     "per_row_50": (2.5, 4),
     "2_of_4": (1.25, 1.5),
     **dict.fromkeys(["l1_channels", "l2_channels", "taylor_channels"], (1.3, 1.7)),

@@ -29,8 +29,15 @@ add_suite(io io/safetensors.cpp)
 target_link_libraries(io PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(io PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
+set(model_cases model/constraints.cpp model/resume.cpp model/training.cpp)
+add_suite(model ${model_cases} model/checkpoints.cpp model/recipes.cpp)
+target_compile_options(model PRIVATE -O0)
+target_link_libraries(model PRIVATE nlohmann_json::nlohmann_json)
+target_compile_definitions(model PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
 if(TARGET secateur_cli)
-  add_suite(cli cli/prune.cpp cli/quantize.cpp)
+  add_suite(cli cli/prune.cpp cli/quantize.cpp cli/recipe.cpp)
+  target_compile_options(cli PRIVATE -O0)
   add_dependencies(cli secateur_cli)
   target_link_libraries(cli PRIVATE nlohmann_json::nlohmann_json)
   target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>"

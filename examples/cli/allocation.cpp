@@ -8,14 +8,6 @@ namespace {
 
 std::string named(const stored_tensor& tensor) { return "tensor \"" + tensor.name + "\""; }
 
-/// Axes beyond the eighth merge into it, which changes no element's row-major index.
-sec::any_view<> view_of(stored_tensor tensor) {
-  for (; tensor.shape.size() > sec::max_rank; tensor.shape.pop_back()) {
-    tensor.shape[tensor.shape.size() - 2] *= tensor.shape.back();
-  }
-  return tensor.view();
-}
-
 std::string nan_message(const stored_tensor& weight, const safetensors_model* gradients,
                         std::int64_t unit) {
   for (const stored_tensor* tensor :

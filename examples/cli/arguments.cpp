@@ -1,59 +1,41 @@
-#include <charconv>
 #include <map>
 #include <string_view>
 
 #include <CLI/CLI.hpp>
 
-#include <secateur/prune/budgets.hpp>
+#include <secateur/io/spellings.hpp>
 
 #include "commands.hpp"
 
 namespace cli {
 namespace {
 
-template <class Number>
-bool parse_all(std::string_view text, Number& value) {
-  const auto [end, code] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return code == std::errc{} && end == text.data() + text.size();
-}
-
 double parse_sparsity(const std::string& given) {
-  std::string text = given;
-  if (text.ends_with('%')) {
-    // An exponent, not a division, so that 12.3% is the same double as 0.123.
-    text.resize(text.find_last_not_of(' ', text.size() - 2) + 1);
-    text += "e-2";
+  const std::optional<double> share = sec::io::parse_share(given);
+  if (!share) {
+    throw usage_error("--sparsity " + given +
+                      ": give a share from 0 to 1 or a percentage, such as 0.5 or 50%");
   }
-  double share = -1;
-  if (parse_all(text, share) && share >= 0 && share <= 1) {
-    return share;
-  }
-  throw usage_error("--sparsity " + given +
-                    ": give a share from 0 to 1 or a percentage, such as 0.5 or 50%");
+  return *share;
 }
 
 void parse_pattern(const std::string& text, prune_options& options) {
-  const std::size_t colon = text.find(':');
-  if (colon == std::string::npos || !parse_all(text.substr(0, colon), options.n) ||
-      !parse_all(text.substr(colon + 1), options.m) || options.n < 0 || options.n > options.m ||
-      options.m < 1 || options.m > sec::n_of_m::max_m) {
+  const std::optional<sec::n_of_m> pattern = sec::io::parse_pattern(text);
+  if (!pattern) {
     throw usage_error("--pattern " + text +
                       ": give N:M, such as 2:4, to keep N of every M, with N <= M <= 64");
   }
+  options.n = pattern->n();
+  options.m = pattern->m();
   options.within = scope::pattern;
 }
 
 std::optional<sec::device> parse_device(const std::string& given) {
-  const std::string text = CLI::ignore_case(given);
-  sec::device which{0};
-  if (text == "cpu") {
-    return {};
+  const std::optional<sec::location> where = sec::io::parse_location(CLI::ignore_case(given));
+  if (!where) {
+    throw usage_error("--device " + given + ": give cpu, cuda or cuda:N, such as cuda:1");
   }
-  if (text == "cuda" || (text.starts_with("cuda:") && parse_all(text.substr(5), which.ordinal) &&
-                         which.ordinal >= 0)) {
-    return which;
-  }
-  throw usage_error("--device " + given + ": give cpu, cuda or cuda:N, such as cuda:1");
+  return where->is_host() ? std::nullopt : std::optional(where->gpu());
 }
 
 void require_coherent(const prune_options& options) {
@@ -113,14 +95,36 @@ void add_rewrite_options(CLI::App& app, rewrite_options& options) {
   app.add_option("--threads", options.threads, "Default: every core")
       ->check(CLI::Range(1, 4096).description(""))
       ->type_name("N");
+  app.add_flag("--json", options.json, "Print JSON instead of a table");
+  app.add_flag("--dry-run", options.dry_run, "Do the work and report it, but write nothing");
+}
+
+/// A recipe stands for every option that the command has so far, and for the globs.
+void add_recipe_options(CLI::App& app, rewrite_options& options, std::string& recipe) {
+  std::vector<CLI::Option*> replaced = app.get_options([&](const CLI::Option* one) {
+    return one != app.get_help_ptr() && !one->check_lname("grads") && !one->check_lname("masks");
+  });
+  auto* const file =
+      app.add_option("--recipe", recipe, "Rules in JSON, in place of the options above")
+          ->check(not_empty())
+          ->type_name("FILE");
+  add_rewrite_options(app, options);
+  replaced.insert(replaced.end(), {app.get_option("--include"), app.get_option("--exclude")});
+  file->each([replaced](const std::string& /*path*/) {
+    for (const CLI::Option* other : replaced) {
+      if (!other->empty()) {
+        throw usage_error("--recipe cannot go with " + other->get_name() +
+                          "; say that in the recipe");
+      }
+    }
+  });
   app.add_option_function<std::string>(
          "--device", [&](const std::string& text) { options.gpu = parse_device(text); },
          "Where masks and scales are computed. Default: cpu")
       ->type_name("cpu|cuda[:N]");
-  app.add_flag("--json", options.json, "Print JSON instead of a table");
 }
 
-CLI::App* add_prune(CLI::App& app, prune_options& options) {
+CLI::App* add_prune(CLI::App& app, prune_options& options, std::string& recipe) {
   CLI::App& prune =
       *app.add_subcommand("prune", "Write a model with its least important weights set to zero");
   auto* const sparsity =
@@ -159,10 +163,14 @@ CLI::App* add_prune(CLI::App& app, prune_options& options) {
   prune.add_option("--masks", options.masks, "Also write the masks, one bit for each weight")
       ->check(not_empty())
       ->type_name("FILE");
-  add_rewrite_options(prune, options);
-  return prune.callback([&options, sparsity, pattern] {
+  add_recipe_options(prune, options, recipe);
+  return prune.callback([&options, &recipe, sparsity, pattern] {
+    if (!recipe.empty()) {
+      return;
+    }
     if (sparsity->empty() && pattern->empty()) {
-      throw usage_error("say how much to prune, with --sparsity 0.5 or --pattern 2:4");
+      throw usage_error(
+          "say how much to prune, with --sparsity 0.5, --pattern 2:4 or --recipe FILE");
     }
     require_coherent(options);
   });
@@ -186,8 +194,8 @@ sec::any_grid parse_grid(const grid_flags& flags) {
     }
     return sec::float_grid{*flags.format, flags.scale_dtype};
   }
-  int bits = 0;
-  if (!parse_all(flags.bits, bits) || bits < 2 || bits > 16) {
+  const int bits = sec::io::parse_number<int>(flags.bits).value_or(0);
+  if (bits < 2 || bits > 16) {
     throw usage_error("--bits " + flags.bits + ": give a number from 2 to 16");
   }
   return sec::int_grid{
@@ -199,8 +207,10 @@ void parse_unit(const grid_flags& flags, quantize_options& options) {
   const int standard = two_levels ? 16 : flags.format == sec::float_format::mxfp4 ? 32 : 0;
   const std::string usual = standard > 0 ? "group:" + std::to_string(standard) : "channel";
   const std::string per = CLI::ignore_case(flags.per.value_or(usual));
-  std::int64_t size = 0;
-  if (per.starts_with("group:") && parse_all(per.substr(6), size) && size > 0) {
+  const std::int64_t size = per.starts_with("group:")
+                                ? sec::io::parse_number<std::int64_t>(per.substr(6)).value_or(0)
+                                : 0;
+  if (size > 0) {
     options.per = sec::groups{size};
   } else if (per == "tensor" || per == "channel") {
     options.per = per == "tensor" ? sec::unit(sec::whole_tensor{}) : sec::channels{0};
@@ -214,7 +224,6 @@ void parse_unit(const grid_flags& flags, quantize_options& options) {
   if (size > 0 && std::holds_alternative<sec::entropy>(options.observer)) {
     throw usage_error("--observer entropy needs more values than a group has; use mse");
   }
-  options.spans_rows = two_levels || per == "tensor";
 }
 
 void parse_percent(const std::string& given, observer_choice& observer) {
@@ -222,16 +231,16 @@ void parse_percent(const std::string& given, observer_choice& observer) {
   if (policy == nullptr) {
     throw usage_error("--percentile goes with --observer percentile");
   }
-  double& percent = policy->percent;
-  const bool usable =
-      parse_all(given.substr(0, given.size() - (given.ends_with('%') ? 1 : 0)), percent) &&
-      percent > 0 && percent <= 100;
+  const std::string number = given.substr(0, given.size() - (given.ends_with('%') ? 1 : 0));
+  policy->percent = sec::io::parse_number<double>(number).value_or(0);
+  const bool usable = policy->percent > 0 && policy->percent <= 100;
   if (!usable) {
     throw usage_error("--percentile " + given + ": give a percentage above 0, such as 99.9");
   }
 }
 
-CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& flags) {
+CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& flags,
+                       std::string& recipe) {
   CLI::App& quantize =
       *app.add_subcommand("quantize", "Write a model with its weights rounded to a coarse grid");
   auto* const bits =
@@ -265,10 +274,13 @@ CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& fla
       quantize, "--scale-dtype", flags.scale_dtype,
       {{"f32", sec::dtype::float32}, {"f16", sec::dtype::float16}, {"bf16", sec::dtype::bfloat16}},
       "The type that scales are rounded to. Default: f32");
-  add_rewrite_options(quantize, options);
-  return quantize.callback([&options, &flags, bits, format] {
+  add_recipe_options(quantize, options, recipe);
+  return quantize.callback([&options, &flags, &recipe, bits, format] {
+    if (!recipe.empty()) {
+      return;
+    }
     if (bits->empty() && format->empty()) {
-      throw usage_error("say which grid to use, with --bits 8 or --format fp8");
+      throw usage_error("say which grid to use, with --bits 8, --format fp8 or --recipe FILE");
     }
     options.grid = parse_grid(flags);
     parse_unit(flags, options);
@@ -276,6 +288,16 @@ CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& fla
       parse_percent(*flags.percent, options.observer);
     }
   });
+}
+
+CLI::App* add_apply(CLI::App& app, apply_options& options) {
+  CLI::App& apply = *app.add_subcommand("apply", "Write a model under masks that were saved");
+  apply.add_option("--masks", options.masks, "What prune --masks wrote, or any checkpoint")
+      ->required()
+      ->check(not_empty())
+      ->type_name("FILE");
+  add_rewrite_options(apply, options);
+  return &apply;
 }
 
 CLI::App* add_inspect(CLI::App& app, inspect_options& options) {
@@ -301,9 +323,12 @@ command parse_arguments(int argc, char** argv) {
   prune_options prune;
   quantize_options quantize;
   grid_flags grid;
+  std::string recipe;
+  apply_options apply;
   inspect_options inspect;
-  const CLI::App* const prune_app = add_prune(app, prune);
-  const CLI::App* const quantize_app = add_quantize(app, quantize, grid);
+  const CLI::App* const prune_app = add_prune(app, prune, recipe);
+  const CLI::App* const quantize_app = add_quantize(app, quantize, grid, recipe);
+  const CLI::App* const apply_app = add_apply(app, apply);
   const CLI::App* const inspect_app = add_inspect(app, inspect);
   try {
     app.parse(argc, argv);
@@ -315,6 +340,13 @@ command parse_arguments(int argc, char** argv) {
       throw usage_error(failure.what());
     }
   }
+  if (!recipe.empty()) {
+    return prune_app->parsed() ? recipe_options{prune, recipe, true}
+                               : recipe_options{{quantize, {}, {}}, recipe, false};
+  }
+  if (apply_app->parsed()) {
+    return apply;
+  }
   if (prune_app->parsed()) {
     return prune;
   }
@@ -324,7 +356,7 @@ command parse_arguments(int argc, char** argv) {
   if (inspect_app->parsed()) {
     return inspect;
   }
-  throw usage_error("give a command: prune, quantize or inspect; --help says more");
+  throw usage_error("give a command: prune, quantize, apply or inspect; --help says more");
 }
 
 }  // namespace cli

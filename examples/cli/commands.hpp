@@ -28,20 +28,33 @@ struct rewrite_options {
   int threads = 0;
   std::optional<sec::device> gpu;
   bool json = false;
+  bool dry_run = false;
+};
+
+struct pruning_files : rewrite_options {
+  std::string gradients;
+  std::string masks;
+};
+
+struct recipe_options : pruning_files {
+  std::string recipe;
+  bool prunes = true;
+};
+
+struct apply_options : rewrite_options {
+  std::string masks;
 };
 
 enum class method : std::uint8_t { level, l1, l2, fpgm, taylor };
 enum class scope : std::uint8_t { tensor, row, global, pattern };
 
-struct prune_options : rewrite_options {
+struct prune_options : pruning_files {
   method by = method::level;
   scope within = scope::tensor;
   double sparsity = 0;
   int n = 0;
   int m = 0;
   std::optional<int> axis;
-  std::string gradients;
-  std::string masks;
 
   /// Taylor prunes channels when an axis is given and the budget has no use for it.
   [[nodiscard]] bool by_channels() const {
@@ -52,12 +65,13 @@ struct prune_options : rewrite_options {
 
 using observer_choice = std::variant<sec::min_max, sec::percentile, sec::mse, sec::entropy>;
 
-struct quantize_options : rewrite_options {
+struct grid_choice {
   sec::any_grid grid;
   sec::unit per;
-  bool spans_rows = false;  ///< Whether some scale depends on more than one row.
   observer_choice observer;
 };
+
+struct quantize_options : rewrite_options, grid_choice {};
 
 struct inspect_options {
   std::string input;
@@ -66,12 +80,15 @@ struct inspect_options {
 };
 
 /// Nothing, if the command line asked only for help or the version.
-using command = std::variant<std::monostate, prune_options, quantize_options, inspect_options>;
+using command = std::variant<std::monostate, prune_options, quantize_options, recipe_options,
+                             apply_options, inspect_options>;
 
 command parse_arguments(int argc, char** argv);
 
 void run(const prune_options& options);
 void run(const quantize_options& options);
+void run(const recipe_options& options);
+void run(const apply_options& options);
 void run(const inspect_options& options);
 
 }  // namespace cli

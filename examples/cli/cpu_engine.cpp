@@ -12,7 +12,11 @@ class cpu_engine final : public engine {
     return allocate_on(ex_, options, tensors, [](const sec::any_view<>& view) { return view; });
   }
 
-  std::optional<std::int64_t> quantize(const quantize_options& options, const sec::any_view<>& in,
+  pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) override {
+    return prune_on(ex_, recipe, tensors);
+  }
+
+  std::optional<std::int64_t> quantize(const grid_choice& options, const sec::any_view<>& in,
                                        const sec::any_view<>& out) override {
     return quantize_on(ex_, options, in, out);
   }

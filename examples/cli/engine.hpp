@@ -8,7 +8,7 @@
 
 #include <secateur/core/any_view.hpp>
 #include <secateur/cpu/executor.hpp>
-#include <secateur/mask/mask.hpp>
+#include <secateur/model/pruner.hpp>
 
 #include "commands.hpp"
 
@@ -20,12 +20,17 @@ struct ranked_tensor {
   sec::any_view<> gradient;
 };
 
+struct pruned_model {
+  sec::pruner pruner;
+  sec::round_report report;
+};
+
 struct slab_limits {
   std::int64_t bytes;
   std::int64_t rows;
 };
 
-/// The work that --device moves. Inputs and results are on the host.
+/// The work that --device moves. Inputs and results are on the host, where a pruner follows.
 class engine {
  public:
   virtual ~engine() = default;
@@ -34,8 +39,11 @@ class engine {
   virtual std::vector<sec::mask<>> allocate(const prune_options& options,
                                             std::span<const ranked_tensor> tensors) = 0;
 
+  /// The masks for a recipe's final targets.
+  virtual pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) = 0;
+
   /// Returns the number of scales, or nothing if a value is not finite. Both views are contiguous.
-  virtual std::optional<std::int64_t> quantize(const quantize_options& options,
+  virtual std::optional<std::int64_t> quantize(const grid_choice& options,
                                                const sec::any_view<>& in,
                                                const sec::any_view<>& out) = 0;
 

@@ -61,9 +61,16 @@ auto allocate_on(Executor& ex, const prune_options& options, std::span<const ran
   return by([&](const ranked_tensor& t) { return sec::level{bring(t.weight)}; });
 }
 
+template <class Executor>
+pruned_model prune_on(Executor& ex, const sec::recipe& recipe, const sec::model& tensors) {
+  sec::pruner pruning(ex, tensors, recipe);
+  sec::round_report report = pruning.tighten(ex, tensors);
+  return {std::move(pruning), std::move(report)};
+}
+
 template <class Executor, class View>
-std::optional<std::int64_t> quantize_on(Executor& ex, const quantize_options& options,
-                                        const View& in, const View& out) {
+std::optional<std::int64_t> quantize_on(Executor& ex, const grid_choice& options, const View& in,
+                                        const View& out) {
   const auto with = [&]<class Policy>(Policy policy) -> std::optional<std::int64_t> {
     sec::observer watcher{ex, policy, options.grid, options.per, in.shape()};
     if constexpr (sec::range_policy<Policy>) {

@@ -59,7 +59,22 @@ class gpu_engine final : public engine {
     return masks;
   }
 
-  std::optional<std::int64_t> quantize(const quantize_options& options, const sec::any_view<>& in,
+  pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) override {
+    device_copies copies;
+    sec::model on_gpu = tensors;
+    for (const sec::tensor_plan& planned : sec::plan_for(tensors, recipe)) {
+      if (sec::model_tensor& one = on_gpu.at(planned.name);
+          planned.pruned_in || planned.scaled_in) {
+        one.values = copies.add(one.values.view());
+        if (one.gradient) {
+          one.gradient = copies.add(one.gradient->view());
+        }
+      }
+    }
+    return prune_on(ex_, recipe, on_gpu);
+  }
+
+  std::optional<std::int64_t> quantize(const grid_choice& options, const sec::any_view<>& in,
                                        const sec::any_view<>& out) override {
     device_copies copies;
     const sec::any_view<sec::device> values = copies.add(in);

@@ -35,7 +35,7 @@ void save_plot(const std::string& path, const std::string& subject, const zero_c
 
 void run(const inspect_options& options) {
   const safetensors_model model(options.input);
-  require_not_part_of(model, "--plot", options.plot);
+  require_apart(model, "--plot", options.plot);
   sec::cpu ex;
   table rows{{"tensor", "dtype", "shape", "sparsity"}};
   auto tensors = nlohmann::ordered_json::array();

@@ -7,36 +7,10 @@
 #include <secateur/secateur.hpp>
 
 #include "allocation.hpp"
-#include "rewrite.hpp"
-#include "statistics.hpp"
+#include "masked_output.hpp"
 
 namespace cli {
 namespace {
-
-struct pruned_totals {
-  std::int64_t weights = 0;
-  std::int64_t pruned = 0;
-  std::int64_t zeros = 0;  ///< More than `pruned` if the input had zeros that the mask keeps.
-  double norm_before = 0;
-  double norm_after = 0;
-
-  void add(const pruned_totals& other) {
-    weights += other.weights;
-    pruned += other.pruned;
-    zeros += other.zeros;
-    norm_before += other.norm_before;
-    norm_after += other.norm_after;
-  }
-  [[nodiscard]] double sparsity() const { return share_of(zeros, weights); }
-  [[nodiscard]] double norm_kept() const { return share_of(norm_after, norm_before); }
-  [[nodiscard]] nlohmann::ordered_json json() const {
-    return {{"weights", weights},
-            {"pruned", pruned},
-            {"zeros", zeros},
-            {"sparsity", sparsity()},
-            {"norm_kept", norm_kept()}};
-  }
-};
 
 class prune_run {
  public:
@@ -49,7 +23,8 @@ class prune_run {
                        ? nullptr
                        : std::make_unique<safetensors_model>(options.gradients)),
         weights_(checked_weights()),
-        out_(model_, options) {}
+        out_(model_, options),
+        masked_(ex_, out_) {}
 
   void run() {
     const std::size_t together = options_.within == scope::global ? weights_.size() : 1;
@@ -64,7 +39,7 @@ class prune_run {
         write(*group[i], std::move(masks[i]));
       }
     }
-    if (!options_.masks.empty()) {
+    if (!options_.masks.empty() && !options_.dry_run) {
       sec::io::named_masks views;
       for (const auto& [name, bits] : masks_) {
         views.emplace(name, bits.view());
@@ -72,7 +47,7 @@ class prune_run {
       sec::io::write_masks(out_.batch(), options_.masks, views);
     }
     out_.commit();
-    report();
+    masked_.report(options_);
   }
 
  private:
@@ -81,14 +56,7 @@ class prune_run {
     for (const stored_tensor* weight : weights) {
       require_prunable(options_, *weight, gradients_.get());
     }
-    require_not_part_of(model_, "--masks", options_.masks);
-    if (gradients_) {
-      require_not_part_of(*gradients_, "--masks", options_.masks);
-      require_not_part_of(*gradients_, "OUT", options_.output);
-    }
-    if (std::filesystem::path(options_.masks).filename() == "model.safetensors") {
-      throw usage_error("--masks " + options_.masks + ": loaders would take it for the model");
-    }
+    require_apart(model_, gradients_.get(), options_);
     // A bias goes with its weight's channels even if it was included by name.
     std::set<const stored_tensor*> biases;
     for (const stored_tensor* weight : weights) {
@@ -101,10 +69,7 @@ class prune_run {
   }
 
   [[nodiscard]] const stored_tensor* sibling_bias(const stored_tensor& weight) const {
-    constexpr std::string_view ending = "weight";
-    return prunes_outputs(options_, weight) && weight.name.ends_with(ending)
-               ? model_.find(weight.name.substr(0, weight.name.size() - ending.size()) + "bias")
-               : nullptr;
+    return prunes_outputs(options_, weight) ? cli::sibling_bias(model_, weight) : nullptr;
   }
 
   /// The sibling whose entries go with the weight's channels, if there is one.
@@ -123,43 +88,11 @@ class prune_run {
     return bias;
   }
 
-  /// Streams a tensor through a buffer that stays in the cache, and measures it on the way.
   void write(const stored_tensor& tensor, sec::mask<> bits) {
-    const sec::dtype type = tensor.floating_dtype().value_or(sec::dtype::float32);
-    const auto width = static_cast<std::size_t>(size_of(type));
-    pruned_totals result{.weights = bits.size(), .pruned = sec::count_pruned(ex_, bits)};
-    for (std::size_t first = 0; first < tensor.bytes.size(); first += buffer_.size()) {
-      const std::size_t bytes = std::min(buffer_.size(), tensor.bytes.size() - first);
-      const sec::any_view<> before = flat_view(tensor.bytes.subspan(first, bytes), type);
-      const sec::any_view after{buffer_.data(), type, before.shape()};
-      const sec::mask_view part{bits.view().data() + first / width / 8, (before.size() + 7) / 8,
-                                before.shape()};
-      sec::apply(ex_, part, before, after);
-      result.add({.zeros = count_zeros(ex_, after),
-                  .norm_before = squared_norm(ex_, before),
-                  .norm_after = squared_norm(ex_, after)});
-      out_.append(tensor, std::span(buffer_).first(bytes));
-    }
-    outcomes_[&tensor] = result;
+    masked_.write(tensor, bits.view());
     if (!options_.masks.empty()) {
       masks_[tensor.name] = std::move(bits);
     }
-  }
-
-  void report() const {
-    pruned_totals total;
-    table rows{{"tensor", "shape", "sparsity", "norm kept"}};
-    auto tensors = nlohmann::ordered_json::array();
-    for (const auto& [tensor, result] : outcomes_) {
-      total.add(result);
-      rows.push_back({tensor->name, tensor->shape_text(), percent(result.sparsity()),
-                      percent(result.norm_kept())});
-      tensors.push_back(describe(*tensor, result.json()));
-    }
-    rows.push_back(
-        {"total", grouped(total.weights), percent(total.sparsity()), percent(total.norm_kept())});
-    out_.report(options_, tensors, total.json(), rows,
-                "Pruned " + grouped(total.pruned) + " of " + counted(total.weights, "weight"));
   }
 
   const prune_options& options_;
@@ -169,9 +102,7 @@ class prune_run {
   std::unique_ptr<safetensors_model> gradients_;
   std::vector<const stored_tensor*> weights_;
   rewrite out_;
-  std::vector<std::byte> buffer_ = std::vector<std::byte>(std::size_t{2} << 20U);
-  std::map<const stored_tensor*, pruned_totals>
-      outcomes_;  ///< The model's tensors lie in name order.
+  masked_output masked_;
   std::map<std::string, sec::mask<>> masks_;
 };
 

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <iostream>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -31,14 +32,20 @@ inline nlohmann::ordered_json describe(const stored_tensor& tensor,
 class rewrite {
  public:
   rewrite(const safetensors_model& model, const rewrite_options& options)
-      : model_(model), bar_(data_bytes(model)), writer_(batch_, model, options.output) {}
+      : model_(model), bar_(data_bytes(model)) {
+    if (!options.dry_run) {
+      writer_.emplace(batch_, model, options.output);
+    }
+  }
 
   sec::io::file_batch& batch() { return batch_; }
   progress& bar() { return bar_; }
 
   /// Gives the next bytes of a tensor.
   void append(const stored_tensor& tensor, std::span<const std::byte> bytes) {
-    writer_.append(tensor.name, bytes);
+    if (writer_) {
+      writer_->append(tensor.name, bytes);
+    }
     bar_.advance(bytes.size(), tensor.name);
   }
 
@@ -47,23 +54,26 @@ class rewrite {
 
   /// Copies the tensors that were given no bytes, and puts every file in place.
   void commit() {
-    writer_.finish();
+    if (!writer_) {
+      return bar_.clear();
+    }
+    writer_->finish();
     bar_.advance(data_bytes(model_), "saving");
     batch_.commit();
     bar_.clear();
-    for (const auto& file : writer_.other_weights()) {
+    for (const auto& file : writer_->other_weights()) {
       note(file.string() +
            " may hold the old weights in another format; it was neither copied nor changed");
     }
-    for (const auto& link : writer_.skipped_links()) {
+    for (const auto& link : writer_->skipped_links()) {
       note(link.string() + " is a link to a folder or to nothing, and was not copied");
     }
   }
 
   /// Prints the table and summary, or with --json the report, and the notes.
   void report(const rewrite_options& options, const nlohmann::ordered_json& tensors,
-              const nlohmann::ordered_json& total, const table& rows,
-              const std::string& summary) const {
+              const nlohmann::ordered_json& total, const table& rows, const std::string& summary,
+              std::size_t text_columns = 2) const {
     const auto changed = static_cast<std::int64_t>(tensors.size());
     const std::int64_t unchanged = std::ssize(model_.tensors()) - changed;
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start_;
@@ -72,15 +82,18 @@ class rewrite {
                                         {"total", total},
                                         {"unchanged_tensors", unchanged},
                                         {"notes", notes_},
+                                        {"dry_run", options.dry_run},
                                         {"seconds", taken.count()}};
       std::cout << json.dump(2, ' ', true, nlohmann::json::error_handler_t::replace) << '\n';
       return;
     }
-    print(std::cout, rows, 2);
+    print(std::cout, rows, text_columns);
     std::cout << '\n'
               << summary << " in " << counted(changed, "tensor") << "; left "
-              << counted(unchanged, "tensor") << " unchanged.\nWrote " << printable(options.output)
-              << " in " << grouped(std::llround(taken.count() * 1e3)) << " ms.\n";
+              << counted(unchanged, "tensor") << " unchanged.\n"
+              << (options.dry_run ? "This was a dry run, and wrote nothing.\n"
+                                  : "Wrote " + printable(options.output) + " in " +
+                                        grouped(std::llround(taken.count() * 1e3)) + " ms.\n");
     for (const std::string& text : notes_) {
       std::cout << "Note: " << printable(text) << ".\n";
     }
@@ -99,7 +112,7 @@ class rewrite {
   const safetensors_model& model_;
   progress bar_;
   sec::io::file_batch batch_;
-  sec::io::model_writer writer_;
+  std::optional<sec::io::model_writer> writer_;  ///< None in a dry run.
   std::vector<std::string> notes_;
 };
 

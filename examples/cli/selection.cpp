@@ -23,10 +23,6 @@ bool scales_codes(const safetensors_model& model, const stored_tensor& tensor) {
          });
 }
 
-bool is_weight(const safetensors_model& model, const stored_tensor& tensor) {
-  return tensor.floating_dtype() && tensor.shape.size() >= 2 && !scales_codes(model, tensor);
-}
-
 bool includes(const safetensors_model& model, const std::string& glob,
               const stored_tensor& tensor) {
   return is_weight(model, tensor) ? matches(glob, tensor.name)
@@ -46,6 +42,33 @@ void require_match(const safetensors_model& model, const std::string& flag,
 
 }  // namespace
 
+bool is_weight(const safetensors_model& model, const stored_tensor& tensor) {
+  return tensor.floating_dtype() && tensor.shape.size() >= 2 && !scales_codes(model, tensor);
+}
+
+sec::any_view<> view_of(stored_tensor tensor) {
+  for (; tensor.shape.size() > sec::max_rank; tensor.shape.pop_back()) {
+    tensor.shape[tensor.shape.size() - 2] *= tensor.shape.back();
+  }
+  return tensor.view();
+}
+
+const stored_tensor* sibling_bias(const safetensors_model& model, const stored_tensor& weight) {
+  constexpr std::string_view ending = "weight";
+  return weight.name.ends_with(ending)
+             ? model.find(weight.name.substr(0, weight.name.size() - ending.size()) + "bias")
+             : nullptr;
+}
+
+void require_globs_match(const safetensors_model& model, const rewrite_options& options) {
+  for (const std::string& glob : options.exclude) {
+    require_match(model, "--exclude", glob);
+  }
+  for (const std::string& glob : options.include) {
+    require_match(model, "--include", glob);
+  }
+}
+
 bool matches_any(const std::vector<std::string>& globs, const std::string& name) {
   return std::any_of(globs.begin(), globs.end(),
                      [&](const auto& glob) { return matches(glob, name); });
@@ -54,11 +77,8 @@ bool matches_any(const std::vector<std::string>& globs, const std::string& name)
 std::vector<const stored_tensor*> select_tensors(const safetensors_model& model,
                                                  const rewrite_options& options) {
   const auto& all = model.tensors();
-  for (const std::string& glob : options.exclude) {
-    require_match(model, "--exclude", glob);
-  }
+  require_globs_match(model, options);
   for (const std::string& glob : options.include) {
-    require_match(model, "--include", glob);
     if (std::none_of(all.begin(), all.end(),
                      [&](const auto& one) { return includes(model, glob, one); })) {
       throw std::runtime_error(
@@ -88,16 +108,30 @@ std::vector<const stored_tensor*> select_tensors(const safetensors_model& model,
   return chosen;
 }
 
-void require_not_part_of(const safetensors_model& model, const std::string& flag,
-                         const std::string& path) {
-  const auto is_target = [&](const std::filesystem::path& file) {
-    std::error_code missing;
-    return std::filesystem::equivalent(file, path, missing);
-  };
-  if (is_target(model.entry()) ||
-      std::any_of(model.files().begin(), model.files().end(),
-                  [&](const auto& file) { return is_target(file.path()); })) {
-    throw usage_error(flag + " " + path + " would replace an input");
+void require_apart(const std::filesystem::path& input, const std::string& flag,
+                   const std::string& output) {
+  if (std::error_code missing; std::filesystem::equivalent(input, output, missing)) {
+    throw usage_error(flag + " " + output + " would replace an input");
+  }
+}
+
+void require_apart(const safetensors_model& model, const std::string& flag,
+                   const std::string& path) {
+  require_apart(model.entry(), flag, path);
+  for (const auto& file : model.files()) {
+    require_apart(file.path(), flag, path);
+  }
+}
+
+void require_apart(const safetensors_model& model, const safetensors_model* gradients,
+                   const pruning_files& options) {
+  require_apart(model, "--masks", options.masks);
+  if (gradients != nullptr) {
+    require_apart(*gradients, "--masks", options.masks);
+    require_apart(*gradients, "OUT", options.output);
+  }
+  if (std::filesystem::path(options.masks).filename() == "model.safetensors") {
+    throw usage_error("--masks " + options.masks + ": loaders would take it for the model");
   }
 }
 

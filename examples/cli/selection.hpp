@@ -19,8 +19,24 @@ std::vector<const stored_tensor*> select_tensors(const safetensors_model& model,
 
 bool matches_any(const std::vector<std::string>& globs, const std::string& name);
 
-/// Refuses an extra output, such as --masks, that would replace a file of the model.
-void require_not_part_of(const safetensors_model& model, const std::string& flag,
-                         const std::string& path);
+/// Refuses an --include or --exclude that matches nothing.
+void require_globs_match(const safetensors_model& model, const rewrite_options& options);
+
+/// Whether it is floating, of rank 2 or more, and not the scales of weights that are quantized.
+bool is_weight(const safetensors_model& model, const stored_tensor& tensor);
+
+/// Axes beyond the eighth merge into it, which changes no element's row-major index.
+sec::any_view<> view_of(stored_tensor tensor);
+
+/// The "x.bias" of "x.weight", or null.
+const stored_tensor* sibling_bias(const safetensors_model& model, const stored_tensor& weight);
+
+/// Refuses an output that would replace an input other than its own.
+void require_apart(const std::filesystem::path& input, const std::string& flag,
+                   const std::string& output);
+void require_apart(const safetensors_model& model, const std::string& flag,
+                   const std::string& path);
+void require_apart(const safetensors_model& model, const safetensors_model* gradients,
+                   const pruning_files& options);
 
 }  // namespace cli

@@ -23,11 +23,13 @@ TEST_CASE("--device cuda writes the files that the CPU writes") {
   const shell here;
   here.write("in", model(1));
   here.write("grads", model(2));
+  here.write("recipe", R"({"rules": [{"global": 0.5, "max_sparsity": 0.6, "quantize": {}},
+    {"names": "a.weight", "by": "taylor", "unit": "channel", "sparsity": 0.5, "multiple_of": 4}]})");
   for (const std::string arguments :
-       {"prune in out --sparsity 0.5", "prune in out --sparsity 0.7 --scope global",
-        "prune in out --sparsity 0.3 --scope row", "prune in out --pattern 2:4",
-        "prune in out --sparsity 0.5 --by l1", "prune in out --sparsity 0.5 --by l2 --axis 1",
-        "prune in out --sparsity 0.5 --by fpgm",
+       {"prune in out --recipe recipe --grads grads", "prune in out --sparsity 0.5",
+        "prune in out --sparsity 0.7 --scope global", "prune in out --sparsity 0.3 --scope row",
+        "prune in out --pattern 2:4", "prune in out --sparsity 0.5 --by l1",
+        "prune in out --sparsity 0.5 --by l2 --axis 1", "prune in out --sparsity 0.5 --by fpgm",
         "prune in out --sparsity 0.5 --by taylor --grads grads", "quantize in out --bits 8",
         "quantize in out --bits 4 --per group:8 --observer mse --asymmetric",
         "quantize in out --bits 4 --per tensor --observer entropy",

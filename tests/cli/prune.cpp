@@ -219,7 +219,7 @@ TEST_CASE("options that make no sense are refused by name") {
   here.write("in", model());
   here.write("grads", safetensors({{"a.weight", "[8]", floats(std::vector(8, 1.0F))}}));
   const std::pair<const char*, const char*> cases[] = {
-      {"--sparsity 0.5 or --pattern", ""},
+      {"--sparsity 0.5, --pattern", ""},
       {"such as 0.5 or 50%", "--sparsity 50"},
       {"such as 0.5 or 50%", "--sparsity 0,5"},
       {"such as 0.5 or 50%", "--sparsity nan"},

@@ -111,7 +111,7 @@ TEST_CASE("quantize refuses what it cannot do, and leaves the output as it was")
   here.write("out", "earlier");
   here.refuses("\"a.weight\" has NaN at index 5", "quantize in out --bits 8");
   here.refuses("has an infinity at index 6", "quantize inf out --bits 8 --observer mse");
-  here.refuses("--bits 8 or --format", "quantize in out");
+  here.refuses("--bits 8, --format", "quantize in out");
   here.refuses("excludes", "quantize in out --bits 8 --format fp8");
   here.refuses("excludes", "quantize in out --format fp8 --asymmetric");
   here.refuses("--bits 17: give a number from 2 to 16", "quantize in out --bits 17");

@@ -46,6 +46,21 @@ TEST_CASE("global selection launches as many kernels for 200 tensors as for 2") 
   CHECK(launches(200) == launches(2));
 }
 
+TEST_CASE("a pruner masks 300 tensors in one launch, with no wait") {
+  sec::gpu ex;
+  model net(ex, 300, 10);
+  sec::model tensors;
+  for (tensor& w : net.weights) {
+    tensors.add(std::to_string(tensors.tensors().size()), w.view());
+  }
+  sec::pruner pruning(ex, tensors, {{{.budget = sec::global{0.5}}}});
+  pruning.apply(ex, tensors);
+  ex.wait();
+  const emulator::counters used = counted_in([&] { pruning.apply(ex, tensors); });
+  CHECK((used.launches == 1 && used.waits == 0));
+  ex.wait();
+}
+
 /// Calls of each kind into outputs that exist.
 struct warm_calls {
   warm_calls() {

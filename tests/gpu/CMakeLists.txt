@@ -1,6 +1,7 @@
 # The conformance suite and the tests of this folder, for a real GPU or for the emulator.
 
-set(device_cases ${conformance_cases} gpu/devices.cpp gpu/scratch.cpp gpu/streams.cpp)
+set(device_cases ${conformance_cases} ${model_cases} gpu/devices.cpp gpu/placement.cpp
+  gpu/scratch.cpp gpu/streams.cpp)
 set(host_parts ${oracles} support/tensor.cpp gpu/main.cpp)
 list(TRANSFORM device_cases PREPEND ${PROJECT_SOURCE_DIR}/tests/)
 list(TRANSFORM host_parts PREPEND ${PROJECT_SOURCE_DIR}/tests/)
@@ -15,7 +16,7 @@ function(add_gpu_suite name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_compile_definitions(${name} PRIVATE SECATEUR_TEST_GPU DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
   target_compile_options(${name} PRIVATE ${long_running})
-  target_link_libraries(${name} PRIVATE doctest::doctest)
+  target_link_libraries(${name} PRIVATE doctest::doctest nlohmann_json::nlohmann_json)
   add_gpu_test(${name}_selection ${name} --source-file=*selection.cpp)
   add_gpu_test(${name}_others ${name} --source-file-exclude=*selection.cpp)
 endfunction()

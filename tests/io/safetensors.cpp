@@ -157,7 +157,7 @@ TEST_CASE("a model writer takes each tensor whole or not at all") {
   CHECK(here.read("out") == safetensors({{"b", "[4]", "xyxy", "U8"}, {"a", "[2]", "56", "U8"}}));
 }
 
-TEST_CASE("a mask file of version 1 opens, and is what the writer still makes") {
+TEST_CASE("a mask file of version 1 opens, with a checksum or without") {
   const std::filesystem::path kept = SECATEUR_TEST_DATA "/masks_v1.safetensors";
   const io::safetensors_file file(kept);
   const io::named_masks masks = io::read_masks(file);
@@ -166,7 +166,9 @@ TEST_CASE("a mask file of version 1 opens, and is what the writer still makes") 
   CHECK(to_text(masks.at("fc.bias")) == "01");
   const folder here;
   io::write_masks(here / "f", masks);
-  CHECK(here.read("f") == text_of(file.bytes()));
+  const io::safetensors_file sealed(here / "f");
+  CHECK(to_text(io::read_masks(sealed).at("fc.weight")) == "0000011111");
+  CHECK(sealed.metadata().contains("secateur.checksum"));
 
   const auto read = [&](const io::metadata& text) {
     io::write_safetensors(here / "f", file.tensors(), text);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 #include <memory>
 
 #include "secateur/core/buffer.hpp"
@@ -15,6 +16,13 @@ struct host_destination {
 
   [[nodiscard]] static host space() { return {}; }
   [[nodiscard]] static buffer<host> allocate(std::size_t bytes) { return buffer<host>(bytes); }
+  [[nodiscard]] static buffer<host> copy_of(const void* data, std::size_t bytes) {
+    buffer<host> copy(bytes);
+    if (bytes > 0) {
+      std::memcpy(copy.data(), data, bytes);
+    }
+    return copy;
+  }
 };
 
 struct gpu_destination {
@@ -22,6 +30,13 @@ struct gpu_destination {
 
   [[nodiscard]] device space() const { return memory->space(); }
   [[nodiscard]] buffer<device> allocate(std::size_t bytes) const { return {memory, bytes}; }
+  [[nodiscard]] buffer<device> copy_of(const void* data, std::size_t bytes) const {
+    buffer<device> copy(memory, bytes);
+    if (bytes > 0) {
+      memory->copy(data, bytes, copy.data());
+    }
+    return copy;
+  }
 
   std::shared_ptr<device_memory> memory;
 };

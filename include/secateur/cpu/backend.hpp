@@ -160,9 +160,11 @@ struct backend<cpu> {
   /// that comes to k once each tensor's part is held to its limits.
   template <class FieldAt>
   static void select_lowest(cpu& ex, std::int64_t tensors, const FieldAt& field_at,
-                            const selection_bits* bits, std::int64_t k, const count_limits* limits = nullptr) {
-    select(ex, tensors, field_at, bits,
-           [&](const auto* sources) { return select_lowest_keys(ex, sources, tensors, bits, k, limits); });
+                            const selection_bits* bits, std::int64_t k,
+                            const count_limits* limits = nullptr) {
+    select(ex, tensors, field_at, bits, [&](const auto* sources) {
+      return select_lowest_keys(ex, sources, tensors, bits, k, limits);
+    });
   }
 
   /// Prunes the k lowest units at each index of the middle axis.
@@ -296,7 +298,8 @@ struct backend<cpu> {
 
   template <class Field>
   static const key_source<std::int64_t>& exact_scores(cpu& ex, scratch_scope& scratch,
-                                                      const Field& field, std::int64_t units, selection_bits bits = {}) {
+                                                      const Field& field, std::int64_t units,
+                                                      selection_bits bits = {}) {
     bits.units = units;
     return *lower_fields<std::int64_t>(ex, scratch, 1, only<Field>{field}, &bits, dtype::float64);
   }

@@ -310,7 +310,8 @@ class lowest_selector {
 /// Writes each tensor's `bits.result`. Returns false if a key is NaN.
 template <class Key>
 [[nodiscard]] bool select_lowest_keys(cpu& ex, const key_source<Key>* sources, std::int64_t tensors,
-                                      const selection_bits* bits, std::int64_t k, const count_limits* limits = nullptr) {
+                                      const selection_bits* bits, std::int64_t k,
+                                      const count_limits* limits = nullptr) {
   scratch_scope scratch(ex);
   auto* const starts = scratch.take<std::int64_t>(tensors + 1);
   starts[0] = 0;

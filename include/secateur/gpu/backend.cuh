@@ -164,7 +164,8 @@ struct primitives {
 
   template <class FieldAt>
   static void select_lowest(gpu& ex, std::int64_t tensors, const FieldAt& field_at,
-                            const selection_bits* bits, std::int64_t k, const count_limits* /*limits*/ = nullptr) {
+                            const selection_bits* bits, std::int64_t k,
+                            const count_limits* /*limits*/ = nullptr) {
     with_gpu_key(tensors, field_at, [&]<class Key>(Key /*unused*/) {
       using source = source_for<Key, FieldAt>;
       scratch_scope scope(ex);
@@ -206,12 +207,12 @@ struct primitives {
   }
 
   template <class Field>
-  static void write_scores(gpu& ex, const Field& field, const any_view<device>& out, selection_bits bits = {}) {
+  static void write_scores(gpu& ex, const Field& field, const any_view<device>& out,
+                           selection_bits bits = {}) {
     bits.units = out.size();
-    with_source<std::int64_t>(
-        ex, field, bits, [&]<class S>(const S& source) {
-          launch_each(ex, out.size(), store_score<S>{source, operand(ex, out), false});
-        });
+    with_source<std::int64_t>(ex, field, bits, [&]<class S>(const S& source) {
+      launch_each(ex, out.size(), store_score<S>{source, operand(ex, out), false});
+    });
   }
 
   template <class Field>

@@ -164,7 +164,8 @@ inline gpu_set all_gpus() {
   const cudaError_t result = cudaGetDeviceCount(&count);
   detail::ignore_failure(result);
   return detail::gpu_set_access::make(
-      result == cudaSuccess ? count : 0, [](device which) -> std::shared_ptr<detail::device_memory> {
+      result == cudaSuccess ? count : 0,
+      [](device which) -> std::shared_ptr<detail::device_memory> {
         const auto context = std::make_shared<detail::gpu_context>(detail::require_gpu(which));
         context->clear_fault(nullptr);
         return context;

@@ -11,13 +11,15 @@
 #include <string_view>
 #include <vector>
 
-#include "secateur/core/any_view.hpp"
+#include "secateur/core/any_tensor.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 
-/// In the order of `dtype`.
-inline constexpr std::string_view floating_names[] = {"F16", "BF16", "F32", "F64"};
+/// In the order of `storage_type`.
+inline constexpr std::string_view stored_names[] = {
+    "F16", "BF16", "F32", "F64", "I8",   "I16",     "I32",     "I64",
+    "U8",  "U16",  "U32", "U64", "BOOL", "F8_E4M3", "F8_E5M2", "C64"};
 
 /// 0 for a name that the format does not have.
 inline std::uint64_t stored_bits(std::string_view name) {
@@ -49,16 +51,20 @@ struct stored_tensor {
   std::vector<std::uint64_t> shape = {};
   std::span<const std::byte> bytes = {};  ///< Row-major, at any alignment.
 
-  /// Refers to the memory of a contiguous view.
-  static stored_tensor of(std::string name, const any_view<host>& view) {
+  /// Refers to the memory of a contiguous view on the host.
+  static stored_tensor of(std::string name, const any_tensor& view) {
     if (!view.is_contiguous()) {
       detail::fail("tensor \"", name, "\" must be contiguous to be stored, but has strides ",
                    view.strides());
     }
+    if (!view.location().is_host()) {
+      detail::fail("tensor \"", name, "\" must be on the host to be stored, but is on ",
+                   view.location());
+    }
     return {std::move(name),
-            std::string(detail::floating_names[static_cast<std::size_t>(view.dtype())]),
+            std::string(detail::stored_names[static_cast<std::size_t>(view.type())]),
             {view.shape().begin(), view.shape().end()},
-            {view.data(), static_cast<std::size_t>(view.size() * size_of(view.dtype()))}};
+            {view.data(), static_cast<std::size_t>(view.size() * size_of(view.type()))}};
   }
 
   /// The number of elements.
@@ -70,27 +76,40 @@ struct stored_tensor {
     return static_cast<std::int64_t>(count);
   }
 
-  /// The dtype, if it is one that the library computes with.
-  [[nodiscard]] std::optional<secateur::dtype> floating_dtype() const {
-    for (std::size_t i = 0; i < std::size(detail::floating_names); ++i) {
-      if (dtype == detail::floating_names[i]) {
-        return static_cast<secateur::dtype>(i);
-      }
-    }
-    return std::nullopt;
+  /// The dtype, if it is one that a view can have.
+  [[nodiscard]] std::optional<storage_type> type() const {
+    const auto* const found = std::ranges::find(detail::stored_names, dtype);
+    return found != std::end(detail::stored_names)
+               ? std::optional(static_cast<storage_type>(found - detail::stored_names))
+               : std::nullopt;
   }
 
-  /// Read-only. An error unless the dtype is floating and the rank at most 8.
-  [[nodiscard]] any_view<host> view() const {
-    const std::optional<secateur::dtype> type = floating_dtype();
-    if (!type) {
-      detail::fail("tensor \"", name, "\" is ", dtype, ", not F16, BF16, F32 or F64");
+  /// The dtype, if it is one that the library computes with.
+  [[nodiscard]] std::optional<secateur::dtype> floating_dtype() const {
+    const storage_type found = type().value_or(storage_type::boolean);
+    return found <= storage_type::float64 ? std::optional(static_cast<secateur::dtype>(found))
+                                          : std::nullopt;
+  }
+
+  /// Read-only. An error unless it has a `type()` and a rank of at most 8.
+  [[nodiscard]] any_tensor tensor() const {
+    const std::optional<storage_type> found = type();
+    if (!found) {
+      detail::fail("tensor \"", name, "\" is ", dtype, ", which no view can have");
     }
     if (shape.size() > max_rank) {
       detail::fail("tensor \"", name, "\" has ", shape.size(), " axes; a view has at most ",
                    max_rank);
     }
-    return {bytes.data(), *type, shape};
+    return {host{}, bytes.data(), *found, shape};
+  }
+
+  /// The same, and an error unless the dtype is floating.
+  [[nodiscard]] any_view<host> view() const {
+    if (!floating_dtype()) {
+      detail::fail("tensor \"", name, "\" is ", dtype, ", not F16, BF16, F32 or F64");
+    }
+    return tensor().view();
   }
 
   /// As "[64, 3, 7, 7]".

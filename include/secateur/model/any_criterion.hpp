@@ -72,7 +72,9 @@ class ranker_by final : public ranker<Executor> {
       criteria.push_back(made(input));
     }
     std::visit(
-        [&](const auto& one) { choose_units(ex, criteria.data(), std::ssize(criteria), one, bits); },
+        [&](const auto& one) {
+          choose_units(ex, criteria.data(), std::ssize(criteria), one, bits);
+        },
         budget);
   }
 

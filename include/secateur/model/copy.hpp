@@ -36,7 +36,8 @@ struct copy_element {
   SECATEUR_HD void operator()(std::int64_t i) const {
     const auto random = scramble(scramble(static_cast<std::uint64_t>(i)) + seed);
     const auto place =
-        seed == 0 ? i : static_cast<std::int64_t>(random % static_cast<std::uint64_t>(source.size()));
+        seed == 0 ? i
+                  : static_cast<std::int64_t>(random % static_cast<std::uint64_t>(source.size()));
     const std::int64_t in = source.offset(place) * width;
     const std::int64_t out = target.offset(i) * width;
     for (std::int64_t byte = 0; byte < width; ++byte) {

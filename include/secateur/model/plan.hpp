@@ -39,6 +39,10 @@ struct unit_set {
   double min_sparsity = 0;
   std::int64_t most = 0;
 
+  /// A step that is impossible already is not worth an overflow.
+  [[nodiscard]] std::int64_t multiple_with(std::int64_t other) const {
+    return std::max(step, other) > units ? std::max(step, other) : std::lcm(step, other);
+  }
   [[nodiscard]] count_limits limits(double progress = 1) const {
     return {fewest_reaching(min_sparsity * progress, units), most};
   }
@@ -163,9 +167,11 @@ class plan {
     };
     for (std::size_t c = 0; c < recipe.couplings.size(); ++c) {
       const std::vector<std::string>& names = recipe.couplings[c].names;
-      const auto found = about([c] { return concat("coupling ", c + 1); }, [&] {
-        return names.empty() ? (fail("it names no tensor"), leaders_) : matching(names, tensors, takes);
-      });
+      const auto found = about([c] { return concat("coupling ", c + 1); },
+                               [&] {
+                                 return names.empty() ? (fail("it names no tensor"), leaders_)
+                                                      : matching(names, tensors, takes);
+                               });
       for (const std::size_t t : found) {
         join(t, found[0]);
         coupled_[tensors[t].owner] = true;
@@ -238,11 +244,7 @@ class plan {
     if (is_scored(t)) {
       set.weights += laid.shape().size();
       set.unit_weights += laid.block().size();
-      if (own.multiple_of > set.units) {
-        fail(named(tensors[t].name), " has ", set.units, " channels, so it cannot keep a multiple of ",
-             own.multiple_of, "; exclude it");
-      }
-      set.step = std::min(std::lcm(set.step, own.multiple_of), set.units + 1);
+      set.step = set.multiple_with(own.multiple_of);
       set.min_sparsity = std::max(set.min_sparsity, own.min_sparsity);
       set.most = std::min({set.most, most_within(own.max_sparsity, set.units),
                            std::max<std::int64_t>(set.units - own.min_kept, 0)});
@@ -261,12 +263,17 @@ class plan {
       }
       add_member(set, t, first);
     }
-    set.step = std::lcm(set.step, set.groups);
+    set.step = set.multiple_with(set.groups);
     const count_limits limits = set.limits();
     const std::int64_t most_kept = (set.units - limits.least) / set.step * set.step;
-    if (most_kept < set.units - limits.most || set.step > set.units) {
-      fail(named(tensors[first].name), " must keep from ", set.units - limits.most, " to ",
-           set.units - limits.least, " of its ", set.units, " units",
+    if (set.step > set.units) {
+      fail(named(tensors[first].name), " has ", set.units,
+           " channels, so it is impossible to keep ", "a multiple of ", set.step,
+           ", as its rule and groups ask; exclude it");
+    }
+    if (most_kept < set.units - limits.most) {
+      fail(named(tensors[first].name), " must keep at least ", set.units - limits.most,
+           " and at most ", set.units - limits.least, " of its ", set.units, " units",
            set.step > 1 ? concat(", in multiples of ", set.step) : "", ", which is impossible");
     }
     return set;

@@ -15,6 +15,12 @@ namespace detail {
 struct pruner_access;
 }
 
+/// What a recipe would do with each tensor of a model, or the error that a pruner would give for
+/// it. It reads no weights.
+[[nodiscard]] inline std::vector<tensor_plan> plan_for(const model& tensors, const recipe& given) {
+  return detail::plan(given, detail::describe(tensors)).tensors;
+}
+
 /// Carries out a recipe on a model. It holds the masks, Taylor sums, QAT states, rewind point and
 /// position in the schedule, and no pointer to the model, which each call is given afresh.
 ///
@@ -22,7 +28,8 @@ struct pruner_access;
 /// throws changes nothing. A value: copies are independent.
 class pruner {
  public:
-  /// Prunes nothing yet. An error if the recipe does not fit the model, or cannot reach its targets.
+  /// Prunes nothing yet. An error if the recipe does not fit the model, or cannot reach its
+  /// targets.
   template <executor Executor>
   SECATEUR_INLINE pruner(Executor& ex, const model& tensors, const secateur::recipe& given)
       : state_(detail::new_state(ex, tensors, given)) {}
@@ -123,8 +130,9 @@ class pruner {
   /// The codes of every quantized weight, under its first name: exactly what `evaluate` gives while
   /// quantizing. Training can go on as if this had not been called.
   template <executor Executor>
-  [[nodiscard]] SECATEUR_INLINE std::map<std::string, quantized_tensor<typename Executor::space_type>>
-  convert(Executor& ex, const model& tensors) {
+  [[nodiscard]]
+  SECATEUR_INLINE std::map<std::string, quantized_tensor<typename Executor::space_type>> convert(
+      Executor& ex, const model& tensors) {
     return detail::convert_weights(ex, state_, tensors);
   }
 

@@ -66,7 +66,8 @@ template <class Executor>
 using space_of = typename Executor::space_type;
 
 template <class Executor>
-any_view<space_of<Executor>> view_for(Executor& ex, std::string_view name, const any_tensor& tensor) {
+any_view<space_of<Executor>> view_for(Executor& ex, std::string_view name,
+                                      const any_tensor& tensor) {
   return about_tensor(name, [&] {
     const auto view = tensor.view(ex.space());
     backend<Executor>::require_reachable(ex, view);
@@ -112,7 +113,8 @@ tensor_states<space_of<Executor>> copy_states(Executor& ex, const tensor_states<
 template <class Executor>
 pruner_state copy_state(Executor& ex, const pruner_state& from) {
   const auto copy = [&](const auto& states) { return any_tensor_states(copy_states(ex, states)); };
-  pruner_state result{from.plan, std::visit(copy, from.tensors), ex.space(), from.step, from.origin};
+  pruner_state result{from.plan, std::visit(copy, from.tensors), ex.space(), from.step,
+                      from.origin};
   if (from.origin && !from.origin->on_host && result.where != from.where) {
     result.origin = std::make_shared<const rewind_point>(
         rewind_point{from.origin->tensors.to(ex), false, from.origin->quantizers});

@@ -50,14 +50,15 @@ struct criterion_inputs {
 
   criterion_input<Space> operator[](std::size_t t) const {
     const tensor_plan& tensor = planned.tensors[t];
-    criterion_input<Space> input{
-        tensor.name, view_for(ex, tensor.name, counterpart(planned, views, t).values),
-        planned.unit_at(t)};
+    criterion_input<Space> input{tensor.name,
+                                 view_for(ex, tensor.name, counterpart(planned, views, t).values),
+                                 planned.unit_at(t)};
     if (const std::optional<any_tensor>& gradient = gradients[t]) {
-      about([&] { return "the gradient of " + named(tensor.name); }, [&] {
-        require_same_shape("it", gradient->shape(), "the weight", tensor.shape);
-        input.given_gradient = gradient->view(ex.space());
-      });
+      about([&] { return "the gradient of " + named(tensor.name); },
+            [&] {
+              require_same_shape("it", gradient->shape(), "the weight", tensor.shape);
+              input.given_gradient = gradient->view(ex.space());
+            });
     }
     return input;
   }
@@ -150,7 +151,8 @@ class pruning_round {
       pruned_[t] = secateur::count_pruned(ex_, mask_of(t));
       if (pruned_[t] > 0) {  // or else the keys can be read where they lie
         own.kept_elements = mask_of(t).words();
-        own.kept_units = units.is_by_elements() ? own.kept_elements : staged + word_count(own.units);
+        own.kept_units =
+            units.is_by_elements() ? own.kept_elements : staged + word_count(own.units);
       }
       staged += staged_words(units, selection_mode::tighten);
     }
@@ -195,7 +197,8 @@ class pruning_round {
       select(per_row{share_now_(rows->share()), rows->axis()});
     } else if (const auto* const pattern = std::get_if<n_of_m>(&own.budget)) {
       const int m = pattern->m();
-      const auto going = sparsity{share_now_(1 - static_cast<double>(pattern->n()) / m)}.count_of(m);
+      const auto going =
+          sparsity{share_now_(1 - static_cast<double>(pattern->n()) / m)}.count_of(m);
       select(n_of_m{m - going, m, pattern->axis().value_or(plan_.input_axis(scored[0]))});
     } else {
       std::vector<count_limits> limits;
@@ -227,7 +230,8 @@ class pruning_round {
     std::int64_t most = one.target;
     for (const unit_set& set : one.sets) {
       limits.push_back(set.limits(now == share ? 1 : now / share));
-      most -= set.counted(set.limits().least, one.count) - set.counted(limits.back().least, one.count);
+      most -=
+          set.counted(set.limits().least, one.count) - set.counted(limits.back().least, one.count);
     }
     return now == share ? most : std::min(most, sparsity{now}.count_of(one.total));
   }
@@ -288,9 +292,12 @@ class pruning_round {
     auto input = inputs.begin();
     for (const unit_set& set : one.sets) {
       const auto size = static_cast<std::size_t>(set.units);
-      scored_units sum{std::vector<double>(size), std::vector<bool>(size),
+      scored_units sum{std::vector<double>(size),
+                       std::vector<bool>(size),
                        std::vector<std::int64_t>(one.count == counting::weights ? size : 0),
-                       set.groups, set.step, limits[sets.size()]};
+                       set.groups,
+                       set.step,
+                       limits[sets.size()]};
       if (one.sets.size() == 1 && one.target < one.total && set.step > 1) {
         // Rounding to a multiple should not be what empties a tensor.
         sum.limits.most = std::min(sum.limits.most, set.units - set.step);

@@ -133,8 +133,8 @@ class snapshot {
     detail::view_set seen;
     detail::for_each_part(tensors, [&](const detail::model_part& part) {
       if (places_.emplace_back(seen.first_like(part.values, blocks_.size())) == blocks_.size()) {
-        blocks_.push_back({detail::about_tensor(part.tensor.name, [&] { return copy(part); }),
-                           part.is_pinned()});
+        blocks_.push_back(
+            {detail::about_tensor(part.tensor.name, [&] { return copy(part); }), part.is_pinned()});
       }
     });
   }

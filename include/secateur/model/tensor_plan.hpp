@@ -54,7 +54,9 @@ inline bool has_budget(const rule& given) { return given.budget.index() != 0; }
 inline rule_unit unit_of(const rule& given) {
   const built_in by = criterion_access::kind(given.by);
   const bool by_channels = by == built_in::l1 || by == built_in::l2 || by == built_in::fpgm;
-  return given.unit.index() != 0 ? given.unit : by_channels ? rule_unit{output_channels{}} : elements{};
+  return given.unit.index() != 0 ? given.unit
+         : by_channels           ? rule_unit{output_channels{}}
+                                 : elements{};
 }
 
 inline bool is_by_channels(const rule_unit& by) {
@@ -145,6 +147,9 @@ inline void check_rule(const rule& given) {
     fail(given.exclude ? "an exclusion takes no budget and no quantization"
                        : "it does nothing; give it a budget, a quantization or exclude");
   }
+  if (!has_budget(given) && (given.by.name() != "level" || given.unit.index() != 0)) {
+    fail("a criterion or a unit needs a budget, such as sparsity");
+  }
   const bool in_order = given.min_sparsity >= 0 && given.min_sparsity <= given.max_sparsity &&
                         given.max_sparsity <= 1;
   if (!in_order) {
@@ -204,7 +209,8 @@ std::vector<std::size_t> matching(const std::vector<std::string>& globs,
     }
     if (found.size() == before && refused == nullptr) {
       fail("\"", glob, "\" matches no tensor",
-           tensors.empty() ? "" : "; it must match a whole name, such as \"" + tensors[0].name + '"');
+           tensors.empty() ? ""
+                           : "; it must match a whole name, such as \"" + tensors[0].name + '"');
     }
     if (found.size() == before) {
       fail(globs.empty() ? "it" : '"' + glob + '"', " matches no floating tensor of the right ",
@@ -250,10 +256,11 @@ inline std::vector<std::size_t> assign_rules(const recipe& given,
       return (one.exclude || is_weight(tensor, by_full_name)) &&
              (one.kinds.empty() || std::count(one.kinds.begin(), one.kinds.end(), tensor.kind) > 0);
     };
-    const auto found = about([r] { return concat("rule ", r + 1); }, [&] {
-      check_rule(one);
-      return matching(one.names, tensors, takes);
-    });
+    const auto found = about([r] { return concat("rule ", r + 1); },
+                             [&] {
+                               check_rule(one);
+                               return matching(one.names, tensors, takes);
+                             });
     for (const std::size_t t : found) {
       if (std::exchange(tensors[tensors[t].owner].rule, r) != r) {
         selected_as[tensors[t].owner] = t;

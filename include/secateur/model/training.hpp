@@ -35,7 +35,8 @@ class masking {
 
   void run(const tensor_states<Space>& states) const {
     backend<Executor>::apply_all(ex_, std::ssize(jobs_), [&](std::int64_t i) {
-      return masked_input<Space>{jobs_[i].values, states[jobs_[i].owner].bits.value().view().data()};
+      return masked_input<Space>{jobs_[i].values,
+                                 states[jobs_[i].owner].bits.value().view().data()};
     });
   }
 
@@ -47,10 +48,11 @@ class masking {
 
   void add_parts(const model_tensor& tensor, std::size_t owner, bool only_gradients) {
     const auto add = [&](const any_tensor& part, const char* what) {
-      about([&] { return what + named(tensor.name); }, [&] {
-        require_same_shape("it", part.shape(), "the mask", tensor.values.shape());
-        jobs_.push_back({as_output(part.view(ex_.space())), owner});
-      });
+      about([&] { return what + named(tensor.name); },
+            [&] {
+              require_same_shape("it", part.shape(), "the mask", tensor.values.shape());
+              jobs_.push_back({as_output(part.view(ex_.space())), owner});
+            });
     };
     if (tensor.gradient && (only_gradients || tensor.gradient->is_writable())) {
       add(*tensor.gradient, "the gradient of ");
@@ -95,7 +97,8 @@ std::optional<round_report> advance(Executor& ex, pruner_state& state, const mod
   const schedule timing = state.plan->recipe.schedule;
   std::optional<round_report> report;
   if (state.step < timing.end && timing.round_after(state.step) == step) {
-    report = tighten_state(ex, state, tensors, [&](double all) { return timing.share_at(step, all); });
+    report =
+        tighten_state(ex, state, tensors, [&](double all) { return timing.share_at(step, all); });
     report->step = step;
   }
   targets.run(states_on(ex, state));
@@ -140,7 +143,8 @@ void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
     limits.push_back({0, units.grid().size()});
     staged += word_count(units.grid().size());
     if (!states[among[i]].sums) {
-      first_sums[i].emplace(ex, units.shape(), inputs[i].unit, form_of(planned->rule_of(among[i]).by));
+      first_sums[i].emplace(ex, units.shape(), inputs[i].unit,
+                            form_of(planned->rule_of(among[i]).by));
     }
   }
   // A sum of products is NaN wherever a sum of their squares is, and also where infinities cancel.
@@ -159,8 +163,7 @@ void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
 }
 
 template <class Executor>
-void set_origin(Executor& ex, pruner_state& state, const model& tensors,
-                snapshot_options options) {
+void set_origin(Executor& ex, pruner_state& state, const model& tensors, snapshot_options options) {
   snapshot copy(ex, tensors, options);
   host_destination home;
   state.origin = std::make_shared<const rewind_point>(rewind_point{

@@ -90,7 +90,8 @@ inline std::vector<bool> trade_bundles(const std::vector<unit_bundle>& bundles, 
   std::map<std::int64_t, trade> trades{{0, {}}};  // by what they add to the prefix
   for (auto kind = by_size.begin(); kind != by_size.end(); ++kind) {
     const auto& [size, members] = *kind;
-    const std::int64_t usual = std::lower_bound(members.begin(), members.end(), cut) - members.begin();
+    const std::int64_t usual =
+        std::lower_bound(members.begin(), members.end(), cut) - members.begin();
     const auto rest = std::next(kind);
     const std::int64_t repairable = largest + (rest == by_size.end() ? 0 : rest->first * reach);
     std::map<std::int64_t, trade> next;
@@ -98,8 +99,10 @@ inline std::vector<bool> trade_bundles(const std::vector<unit_bundle>& bundles, 
       for (const std::int64_t way : {1, -1}) {
         trade now = before;
         now.taken.push_back(usual);
-        for (std::int64_t& taken = now.taken.back(); std::abs(taken - usual) <= reach; ++now.changes) {
-          if (const std::int64_t sum = added + (taken - usual) * size; std::abs(sum) <= repairable) {
+        for (std::int64_t& taken = now.taken.back(); std::abs(taken - usual) <= reach;
+             ++now.changes) {
+          if (const std::int64_t sum = added + (taken - usual) * size;
+              std::abs(sum) <= repairable) {
             trade& best = next.try_emplace(sum, now).first->second;
             best = std::tie(now.cost, now.changes) < std::tie(best.cost, best.changes) ? now : best;
           }
@@ -117,9 +120,10 @@ inline std::vector<bool> trade_bundles(const std::vector<unit_bundle>& bundles, 
     trades = std::move(next);
   }
 
-  const auto best = std::min_element(trades.begin(), trades.end(), [&](const auto& a, const auto& b) {
-    return std::abs(a.first - shortfall) < std::abs(b.first - shortfall);
-  });
+  const auto best =
+      std::min_element(trades.begin(), trades.end(), [&](const auto& a, const auto& b) {
+        return std::abs(a.first - shortfall) < std::abs(b.first - shortfall);
+      });
   std::vector<bool> chosen(bundles.size());
   auto taken = best->second.taken.begin();
   for (const auto& [size, members] : by_size) {
@@ -145,7 +149,8 @@ inline std::int64_t solve_units(std::span<scored_units> sets, std::int64_t targe
     };
     reached += size_of_run(0, losses.emplace_back(first_loss(set, order)));
     double mean = -std::numeric_limits<double>::infinity();
-    for (std::int64_t first = losses.back(); first + set.step <= set.limits.most; first += set.step) {
+    for (std::int64_t first = losses.back(); first + set.step <= set.limits.most;
+         first += set.step) {
       double sum = 0;
       for (std::int64_t i = first; i < first + set.step; ++i) {
         sum += set.scores[order[i]];
@@ -171,7 +176,8 @@ inline std::int64_t solve_units(std::span<scored_units> sets, std::int64_t targe
     reached += chosen[b] ? bundles[b].size : 0;
   }
   for (std::size_t s = 0; s < sets.size(); ++s) {
-    std::for_each_n(orders[s].begin(), losses[s], [&](std::int64_t u) { sets[s].pruned[u] = true; });
+    std::for_each_n(orders[s].begin(), losses[s],
+                    [&](std::int64_t u) { sets[s].pruned[u] = true; });
   }
   return reached;
 }

@@ -1,0 +1,63 @@
+#include <map>
+#include <set>
+#include <stdexcept>
+
+#include <secateur/io/checkpoint.hpp>
+
+#include "masked_output.hpp"
+
+namespace cli {
+namespace {
+
+/// The masks that the options leave, each checked against its tensor.
+std::map<const stored_tensor*, sec::mask_view<>> match_masks(const safetensors_model& model,
+                                                             const sec::io::named_masks& masks,
+                                                             const apply_options& options) {
+  require_globs_match(model, options);
+  // A model file has only one name for a shared weight, and any will do.
+  std::set<const std::uint8_t*> found;
+  for (const auto& [name, bits] : masks) {
+    found.insert(model.find(name) != nullptr ? bits.data() : nullptr);
+  }
+  std::map<const stored_tensor*, sec::mask_view<>> chosen;
+  for (const auto& [name, bits] : masks) {
+    const stored_tensor* const tensor = model.find(name);
+    if (matches_any(options.exclude, name) || (tensor == nullptr && found.contains(bits.data())) ||
+        (!options.include.empty() && !matches_any(options.include, name))) {
+      continue;
+    }
+    if (tensor == nullptr) {
+      throw std::runtime_error(options.masks + " has a mask for tensor \"" + name + "\", which " +
+                               options.input + " lacks");
+    }
+    if (view_of(*tensor).shape() != bits.shape()) {
+      throw std::runtime_error("the mask has shape " + to_string(bits.shape()) + " but tensor \"" +
+                               name + "\" has shape " + tensor->shape_text());
+    }
+    chosen.emplace(tensor, bits);
+  }
+  if (chosen.empty()) {
+    throw std::runtime_error(options.masks + " has no mask" +
+                             (masks.empty() ? "" : " for the tensors that the options leave"));
+  }
+  return chosen;
+}
+
+}  // namespace
+
+void run(const apply_options& options) {
+  sec::cpu ex({.threads = options.threads});
+  const safetensors_model model(options.input);
+  const sec::io::checkpoint saved(options.masks);
+  require_apart(options.masks, "OUT", options.output);
+  const auto chosen = match_masks(model, saved.masks(), options);
+  rewrite out(model, options);
+  masked_output masked(ex, out);
+  for (const auto& [tensor, bits] : chosen) {
+    masked.write(*tensor, bits);
+  }
+  out.commit();
+  masked.report(options);
+}
+
+}  // namespace cli

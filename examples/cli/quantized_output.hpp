@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "engine.hpp"
+#include "rewrite.hpp"
+
+namespace cli {
+
+struct quantized_totals {
+  std::int64_t weights = 0;
+  std::int64_t scales = 0;
+  std::int64_t zeros = 0;
+  double signal = 0;
+  double noise = 0;
+
+  void add(const quantized_totals& other);
+  [[nodiscard]] double snr_db() const { return 10 * std::log10(signal / noise); }
+  [[nodiscard]] std::string snr_text() const;
+  [[nodiscard]] nlohmann::ordered_json json() const;
+};
+
+/// Writes tensors rounded to a grid, and measures them on the way.
+class quantized_output {
+ public:
+  quantized_output(sec::cpu& ex, engine& device, rewrite& out)
+      : ex_(ex), engine_(device), out_(out) {}
+
+  /// `values` are contiguous, and in the shape that the unit is for.
+  quantized_totals write(const stored_tensor& tensor, const sec::any_view<>& values,
+                         const grid_choice& choice);
+
+ private:
+  sec::cpu& ex_;
+  engine& engine_;
+  rewrite& out_;
+  std::vector<std::byte> buffer_;
+};
+
+}  // namespace cli

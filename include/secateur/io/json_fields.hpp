@@ -1,0 +1,208 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "secateur/io/spellings.hpp"
+
+namespace SECATEUR_NAMESPACE::detail {
+
+/// JSON with comments. A key that an object has twice is an error, since one would be lost.
+inline nlohmann::json parse_json(std::string_view text) {
+  using json = nlohmann::json;
+  constexpr int max_depth = 16;
+  struct checker : nlohmann::json_sax<json> {
+    bool null() override { return true; }
+    bool boolean(bool /*value*/) override { return true; }
+    bool number_integer(number_integer_t /*value*/) override { return true; }
+    bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
+    bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
+    bool string(string_t& /*value*/) override { return true; }
+    bool binary(binary_t& /*value*/) override { return true; }
+    bool start_array(std::size_t size) override { return start_object(size); }
+    bool end_array() override { return end_object(); }
+    bool start_object(std::size_t /*size*/) override {
+      if (keys.emplace_back(); keys.size() > max_depth) {
+        fail("the JSON is nested more than ", +max_depth, " deep");
+      }
+      return true;
+    }
+    bool end_object() override {
+      keys.pop_back();
+      return true;
+    }
+    bool key(string_t& name) override {
+      if (!keys.back().insert(name).second) {
+        fail("the key \"", name, "\" is given twice in one object");
+      }
+      return true;
+    }
+    bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                     const json::exception& failure) override {
+      const std::string_view message = failure.what();
+      fail("it is not JSON in UTF-8: ", message.substr(message.find("] ") + 2, 240));
+    }
+
+    std::vector<std::set<std::string>> keys;
+  } check;
+  // The parser would take a NUL, as UTF-16 has, for the end of the text.
+  if (text.find('\0') != std::string_view::npos) {
+    fail("it is not JSON in UTF-8: it has NUL bytes, as UTF-16 does");
+  }
+  json::sax_parse(text, &check, json::input_format_t::json, true, true);
+  return json::parse(text, nullptr, false, true);
+}
+
+inline std::string json_text(const nlohmann::ordered_json& value, int indent = -1) {
+  return value.dump(indent, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+/// Reads the fields of one object by name, and refuses those that nothing asked for.
+class json_fields {
+ public:
+  explicit json_fields(const nlohmann::json& object) : object_(object) {
+    if (!object.is_object()) {
+      fail("it must be an object, not ", shown(object));
+    }
+  }
+
+  /// Null if the field is missing or null.
+  const nlohmann::json* find(const char* key) {
+    if (std::find(known_.begin(), known_.end(), key) == known_.end()) {
+      known_.emplace_back(key);
+    }
+    const auto found = object_.find(key);
+    return found == object_.end() || found->is_null() ? nullptr : &*found;
+  }
+
+  const nlohmann::json& at(const char* key) {
+    const nlohmann::json* const found = find(key);
+    if (found == nullptr) {
+      fail("\"", key, "\" is missing");
+    }
+    return *found;
+  }
+
+  /// A bool, an integer, a double or a string.
+  template <class T>
+  std::optional<T> get(const char* key) {
+    return find(key) != nullptr ? std::optional(as<T>(key, at(key))) : std::nullopt;
+  }
+  template <class T>
+  T need(const char* key) {
+    return as<T>(key, at(key));
+  }
+  template <class T>
+  void read(const char* key, T& value) {
+    value = get<T>(key).value_or(value);
+  }
+
+  std::optional<double> share(const char* key) {
+    const nlohmann::json* const found = find(key);
+    if (found == nullptr) {
+      return {};
+    }
+    const auto value =
+        io::parse_share(found->is_string() ? found->get<std::string>() : found->dump());
+    if (!value) {
+      refuse(key, *found, "a share from 0 to 1 or a percentage, such as 0.5 or \"50%\"");
+    }
+    return value;
+  }
+
+  /// The items of a list. Anything else stands for a list of itself.
+  std::vector<const nlohmann::json*> list(const char* key) {
+    std::vector<const nlohmann::json*> items;
+    if (const nlohmann::json* const found = find(key); found != nullptr && found->is_array()) {
+      for (const nlohmann::json& item : *found) {
+        items.push_back(&item);
+      }
+    } else if (found != nullptr) {
+      items.push_back(found);
+    }
+    return items;
+  }
+
+  /// The position of the value among some names.
+  static std::size_t among(const char* key, const nlohmann::json& value,
+                           const std::vector<std::string>& names) {
+    const auto found = std::find(names.begin(), names.end(), as<std::string>(key, value));
+    if (found == names.end()) {
+      refuse(key, value, "one of " + listed(names));
+    }
+    return static_cast<std::size_t>(found - names.begin());
+  }
+
+  /// A value of an enumeration that ends at `last`, by its `to_string`.
+  template <class Enum>
+  static Enum as_choice(const char* key, const nlohmann::json& value, Enum last) {
+    std::vector<std::string> names;
+    for (int i = 0; i <= static_cast<int>(last); ++i) {
+      names.push_back(to_string(static_cast<Enum>(i)));
+    }
+    return static_cast<Enum>(among(key, value, names));
+  }
+  template <class Enum>
+  std::optional<Enum> choice(const char* key, Enum last) {
+    return find(key) != nullptr ? std::optional(as_choice(key, at(key), last)) : std::nullopt;
+  }
+  /// The position among the names; 0 if the field is missing.
+  std::size_t choice(const char* key, const std::vector<std::string>& names) {
+    return find(key) != nullptr ? among(key, at(key), names) : 0;
+  }
+
+  template <class T>
+  static T as(const char* key, const nlohmann::json& value) {
+    if constexpr (integer<T>) {
+      const auto number = io::parse_number<T>(value.is_number_integer() ? value.dump() : "");
+      return number ? *number : (refuse(key, value, "a whole number within range"), T{});
+    } else {
+      const bool is_text = std::is_same_v<T, std::string>;
+      const bool is_flag = std::is_same_v<T, bool>;
+      if (!(is_text ? value.is_string() : is_flag ? value.is_boolean() : value.is_number())) {
+        refuse(key, value, is_text ? "text" : is_flag ? "true or false" : "a number");
+      }
+      return value.get<T>();
+    }
+  }
+
+  [[noreturn]] static void refuse(const char* key, const nlohmann::json& value,
+                                  const std::string& wanted) {
+    fail("\"", key, "\" is ", shown(value), " but must be ", wanted);
+  }
+
+  void refuse_others() const {
+    for (const auto& item : object_.items()) {
+      if (std::find(known_.begin(), known_.end(), item.key()) == known_.end()) {
+        fail("the key \"", item.key(), "\" is unknown here; the keys are ", listed(known_));
+      }
+    }
+  }
+
+ private:
+  static std::string shown(const nlohmann::json& value) {
+    return value.is_object() ? "an object" : value.is_array() ? "a list" : value.dump();
+  }
+
+  static std::string listed(const std::vector<std::string>& names) {
+    std::string text;
+    for (const std::string& name : names) {
+      text += (text.empty() ? "" : ", ") + name;
+    }
+    return text;
+  }
+
+  const nlohmann::json& object_;
+  std::vector<std::string> known_;
+};
+
+}  // namespace SECATEUR_NAMESPACE::detail

@@ -1,0 +1,270 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "secateur/io/json_fields.hpp"
+#include "secateur/io/mapped_file.hpp"
+#include "secateur/model/tensor_plan.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+// In the order of their enumerations and variants.
+inline const std::vector<std::string> counting_names{"units", "weights"};
+inline const std::vector<std::string> scaling_names{"reciprocal", "division"};
+inline const std::vector<std::string> observer_names{"minmax", "moving_average", "percentile",
+                                                     "mse", "entropy"};
+
+/// The inverse of `unit_text`.
+inline rule_unit read_unit(json_fields& fields, const char* key) {
+  const std::optional<std::string> text = fields.get<std::string>(key);
+  if (!text) {
+    return {};
+  }
+  const std::string word = text->substr(0, text->find(':'));
+  std::vector<int> numbers;
+  bool valid = true;
+  for (std::size_t at = word.size(); at < text->size() && valid;) {
+    const std::size_t end = text->find(word == "block" ? 'x' : ':', at + 1);
+    const auto number = io::parse_number<int>(text->substr(at + 1, end - at - 1));
+    valid = number.has_value();
+    numbers.push_back(number.value_or(0));
+    at = end;
+  }
+  const std::size_t count = valid ? numbers.size() : max_rank + 1;
+  if (count == 0 && (word == "element" || word == "tensor")) {
+    return word == "element" ? rule_unit{elements{}} : whole_tensor{};
+  }
+  if (word == "channel" && count <= 1) {
+    return count == 0 ? rule_unit{output_channels{}} : channels{numbers[0]};
+  }
+  if (word == "group" && (count == 1 || count == 2)) {
+    return groups{numbers[0], count == 2 ? numbers[1] : 1};
+  }
+  if (word == "block" && count >= 1 && count <= max_rank) {
+    return blocks{shape(numbers)};
+  }
+  json_fields::refuse(key, *text,
+                      "element, channel, channel:AXIS, group:SIZE, group:SIZE:AXIS, block:4x4 or "
+                      "tensor");
+}
+
+inline std::vector<std::string> read_names(const std::vector<const nlohmann::json*>& items) {
+  std::vector<std::string> names;
+  names.reserve(items.size());
+  for (const nlohmann::json* item : items) {
+    names.push_back(json_fields::as<std::string>("names", *item));
+  }
+  return names;
+}
+
+/// In a file an empty list looks like one that selects nothing, so it does not select all.
+inline std::vector<const nlohmann::json*> selector(json_fields& fields, const char* key) {
+  if (fields.find(key) != nullptr && fields.list(key).empty()) {
+    fail("\"", key, "\" is empty, so it matches nothing; leave it out to match all");
+  }
+  return fields.list(key);
+}
+
+inline any_grid read_grid(json_fields& fields) {
+  const auto scales = fields.choice("scale_dtype", dtype::float32).value_or(dtype::float32);
+  if (const auto format = fields.choice("format", float_format::nvfp4)) {
+    return float_grid{*format, scales};
+  }
+  int_grid grid;
+  fields.read("bits", grid.bits);
+  fields.read("symmetric", grid.symmetric);
+  fields.read("signed", grid.is_signed);
+  fields.read("narrow", grid.narrow);
+  grid.scale_dtype = scales;
+  grid.formula = static_cast<scaling>(fields.choice("formula", scaling_names));
+  return grid;
+}
+
+/// Calls `use(key, field)` for each field of a policy.
+template <class Policy, class User>
+void for_each_field(Policy& policy, const User& use) {
+  if constexpr (requires { policy.running; }) {
+    use("running", policy.running);
+  }
+  if constexpr (requires { policy.rate; }) {
+    use("rate", policy.rate);
+  }
+  if constexpr (requires { policy.percent; }) {
+    use("percent", policy.percent);
+  }
+  if constexpr (requires { policy.bins; }) {
+    use("bins", policy.bins);
+  }
+}
+
+inline std::optional<quantization> read_quantization(json_fields& rule, const char* key,
+                                                     bool running) {
+  if (rule.find(key) == nullptr) {
+    return {};
+  }
+  return about(
+      [&] { return std::string(key); },
+      [&] {
+        json_fields fields(rule.at(key));
+        quantization result{read_grid(fields), read_unit(fields, "per")};
+        if (fields.find("observer") != nullptr) {
+          const any_observer_policy usual[] = {min_max{running}, moving_average{}, percentile{},
+                                               mse{}, entropy{}};
+          const auto read = [&](const char* name, auto& value) { fields.read(name, value); };
+          std::visit([&](auto& policy) { for_each_field(policy, read); },
+                     result.observer.emplace(usual[fields.choice("observer", observer_names)]));
+        }
+        fields.refuse_others();
+        return result;
+      });
+}
+
+inline any_budget read_budget(json_fields& fields) {
+  std::vector<any_budget> found;
+  if (const auto share = fields.share("sparsity")) {
+    found.emplace_back(sparsity{*share});
+  }
+  if (const auto share = fields.share("global")) {
+    found.emplace_back(global{*share});
+  }
+  if (const auto count = fields.get<std::int64_t>("prune_count")) {
+    found.emplace_back(prune_count{*count});
+  }
+  if (const auto share = fields.share("per_row")) {
+    found.emplace_back(per_row{*share, fields.get<int>("axis").value_or(0)});
+  }
+  if (const auto text = fields.get<std::string>("pattern")) {
+    const std::optional<n_of_m> pattern = io::parse_pattern(*text);
+    if (!pattern) {
+      json_fields::refuse("pattern", *text, "N:M, such as \"2:4\", with N <= M <= 64");
+    }
+    const auto axis = fields.get<int>("axis");
+    found.emplace_back(axis ? n_of_m{pattern->n(), pattern->m(), *axis} : *pattern);
+  }
+  if (found.size() > 1) {
+    fail("give only one of sparsity, global, prune_count, per_row and pattern");
+  }
+  return found.empty() ? any_budget{} : found[0];
+}
+
+inline any_criterion find_criterion(const std::string& name, const criterion_table& own) {
+  for (const any_criterion& one : own) {
+    if (one.name() == name) {
+      return one;
+    }
+  }
+  return {name};
+}
+
+inline rule read_rule(const nlohmann::json& object, const criterion_table& own) {
+  json_fields fields(object);
+  rule result;
+  result.names = read_names(selector(fields, "names"));
+  for (const nlohmann::json* kind : selector(fields, "kinds")) {
+    result.kinds.push_back(json_fields::as_choice("kinds", *kind, layer_kind::embedding));
+  }
+  fields.read("exclude", result.exclude);
+  result.by = find_criterion(fields.get<std::string>("by").value_or("level"), own);
+  result.unit = read_unit(fields, "unit");
+  result.budget = read_budget(fields);
+  result.count = static_cast<counting>(fields.choice("count", counting_names));
+  fields.read("pool", result.pool);
+  result.min_sparsity = fields.share("min_sparsity").value_or(0);
+  result.max_sparsity = fields.share("max_sparsity").value_or(1);
+  fields.read("min_kept", result.min_kept);
+  fields.read("multiple_of", result.multiple_of);
+  result.quantize = read_quantization(fields, "quantize", false);
+  result.quantize_activations = read_quantization(fields, "quantize_activations", true);
+  fields.refuse_others();
+  check_rule(result);
+  return result;
+}
+
+inline schedule read_schedule(const nlohmann::json& object) {
+  json_fields fields(object);
+  schedule result;
+  result.curve = json_fields::as_choice("curve", fields.at("curve"), curve::lottery);
+  if (const auto rounds = fields.get<std::int64_t>("rounds")) {
+    result.end = *rounds;
+  } else {
+    fields.read("begin", result.begin);
+    fields.read("end", result.end);
+    fields.read("every", result.every);
+  }
+  result.initial = fields.share("initial").value_or(0);
+  fields.refuse_others();
+  if (result.curve != curve::one_shot && !object.contains("rounds") && !object.contains("end")) {
+    fail("the curve ", result.curve, " needs \"rounds\" or \"end\"");
+  }
+  result.check();
+  return result;
+}
+
+inline recipe recipe_from(const nlohmann::json& object, const criterion_table& own) {
+  json_fields fields(object);
+  recipe result;
+  const auto rules = fields.list("rules");
+  const nlohmann::json* const timing = fields.find("schedule");
+  const auto couplings = fields.list("couplings");
+  const auto layers = fields.list("layers");
+  fields.refuse_others();
+  if (rules.empty()) {
+    fail("it has no \"rules\"");
+  }
+  const auto each = [](const char* what, const auto& items, auto& out, const auto& read) {
+    for (const nlohmann::json* item : items) {
+      out.push_back(
+          about([&] { return concat(what, out.size() + 1); }, [&] { return read(*item); }));
+    }
+  };
+  each("rule ", rules, result.rules, [&](const auto& item) { return read_rule(item, own); });
+  each("coupling ", couplings, result.couplings, [](const nlohmann::json& item) {
+    json_fields members(item);
+    coupling made{read_names(members.list("names"))};
+    members.refuse_others();
+    return made;
+  });
+  each("layers entry ", layers, result.layers, [](const nlohmann::json& item) {
+    json_fields facts(item);
+    layer_facts made{read_names(selector(facts, "names")),
+                     facts.choice("kind", layer_kind::embedding),
+                     facts.get<std::int64_t>("groups")};
+    facts.refuse_others();
+    return made;
+  });
+  if (timing != nullptr) {
+    result.schedule = about([] { return "schedule"; }, [&] { return read_schedule(*timing); });
+  }
+  return result;
+}
+
+}  // namespace detail
+
+namespace io {
+
+inline constexpr std::size_t max_recipe_bytes = std::size_t{16} << 20U;
+
+/// A recipe from JSON, which may have comments and a byte-order mark. docs/models.md lists the
+/// keys; any other is an error. `own` holds the criteria that it may name besides those built in.
+[[nodiscard]] inline recipe parse_recipe(std::string_view json, const criterion_table& own = {}) {
+  if (json.size() > max_recipe_bytes) {
+    detail::fail("it has ", json.size(), " bytes, and the limit of a recipe is ", max_recipe_bytes);
+  }
+  return detail::recipe_from(detail::parse_json(json), own);
+}
+
+/// The same from a file.
+[[nodiscard]] inline recipe read_recipe(const std::filesystem::path& path,
+                                        const criterion_table& own = {}) {
+  const detail::mapped_file file(path);
+  return detail::about([&] { return path.string(); },
+                       [&] { return parse_recipe(file.text(), own); });
+}
+
+}  // namespace io
+}  // namespace SECATEUR_NAMESPACE
