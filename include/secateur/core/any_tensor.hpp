@@ -65,6 +65,8 @@ inline constexpr storage_type storage_type_of = [] {
 /// framework's tensors are. Every view converts to it, and `view` checks the way back.
 class any_tensor : public detail::layout {
  public:
+  using space_type = secateur::location;
+
   /// Read-only if `data` points to const.
   template <class T>
   any_tensor(secateur::location where, T* data, storage_type type, const secateur::shape& extents,
@@ -91,6 +93,13 @@ class any_tensor : public detail::layout {
         writable_(view.is_writable()),
         location_(view.space()) {}
 
+  /// From a type with an `adapter`.
+  template <detail::adapted_to<any_tensor> Tensor>
+  any_tensor(Tensor&& tensor) : any_tensor(detail::adapter_of<Tensor>::view(tensor)) {}
+  template <detail::adapted_to<any_tensor> Tensor>
+    requires detail::dangling<Tensor>
+  any_tensor(Tensor&&) = delete;  // the view would outlive this temporary; give it a name
+
   [[nodiscard]] const std::byte* data() const { return data_; }
   [[nodiscard]] storage_type type() const { return type_; }
   [[nodiscard]] bool is_writable() const { return writable_; }
@@ -113,22 +122,46 @@ class any_tensor : public detail::layout {
   /// tensor is elsewhere, or if its type is not floating.
   template <memory_space Space = host>
   [[nodiscard]] any_view<Space> view(Space space = {}) const {
-    if (!location_.may_be(space)) {
-      detail::fail("the data is on ", location_, " but the executor is on ",
-                   secateur::location(space));
-    }
+    space = checked(space);
     if (type_ > storage_type::float64) {
       detail::fail("the data is ", type_, ", not float16, bfloat16, float32 or float64");
-    }
-    if constexpr (std::is_same_v<Space, device>) {
-      space = space.ordinal == device::current ? location_.gpu() : space;
     }
     const auto type = static_cast<dtype>(type_);
     return writable_ ? any_view<Space>(space, writable_data(), type, shape(), strides())
                      : any_view<Space>(space, data_, type, shape(), strides());
   }
 
+  /// The typed view, also of bool or integers. An error if the tensor is elsewhere, or if T is
+  /// another type, drops const, or needs more alignment.
+  template <class T, memory_space Space = host>
+  [[nodiscard]] tensor_view<T, Space> as(Space space = {}) const {
+    space = checked(space);
+    if (type_ != storage_type_of<T>) {
+      detail::fail("a tensor of ", type_, " cannot be read as ", storage_type_of<T>);
+    }
+    if (reinterpret_cast<std::uintptr_t>(data_) % alignof(T) != 0) {
+      detail::fail("the data is not aligned for ", type_);
+    }
+    if constexpr (std::is_const_v<T>) {
+      return {space, reinterpret_cast<T*>(data_), shape(), strides()};
+    } else {
+      return {space, reinterpret_cast<T*>(writable_data()), shape(), strides()};
+    }
+  }
+
  private:
+  template <class Space>
+  [[nodiscard]] Space checked(Space space) const {
+    if (!location_.may_be(space)) {
+      detail::fail("the data is on ", location_, " but the executor is on ",
+                   secateur::location(space));
+    }
+    if constexpr (std::is_same_v<Space, device>) {
+      space = space.ordinal == device::current ? location_.gpu() : space;
+    }
+    return space;
+  }
+
   const std::byte* data_;
   storage_type type_;
   bool writable_;

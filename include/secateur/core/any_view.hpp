@@ -40,6 +40,13 @@ class any_view : public detail::layout {
   any_view(T* data, secateur::dtype type, const secateur::shape& extents)
       : any_view(Space{}, data, type, extents) {}
 
+  /// From a type with an `adapter`.
+  template <detail::adapted_to<any_view> Tensor>
+  any_view(Tensor&& tensor) : any_view(detail::adapter_of<Tensor>::view(tensor)) {}
+  template <detail::adapted_to<any_view> Tensor>
+    requires detail::dangling<Tensor>
+  any_view(Tensor&&) = delete;  // the view would outlive this temporary; give it a name
+
   [[nodiscard]] SECATEUR_HD const std::byte* data() const { return data_; }
   [[nodiscard]] SECATEUR_HD secateur::dtype dtype() const { return dtype_; }
   [[nodiscard]] SECATEUR_HD bool is_writable() const { return writable_; }
@@ -99,7 +106,8 @@ any_view(T*, dtype, const shape&, const strides&) -> any_view<host>;
 
 /// An `any_view`, or a `tensor_view` of a `floating` type.
 template <class View>
-concept floating_view = std::is_convertible_v<const View&, any_view<typename View::space_type>>;
+concept floating_view = !detail::adapted<View> &&
+                        std::is_convertible_v<const View&, any_view<typename View::space_type>>;
 
 namespace detail {
 

@@ -5,8 +5,8 @@
 #include <utility>
 #include <variant>
 
-#include "secateur/core/any_view.hpp"
 #include "secateur/core/order_key.hpp"
+#include "secateur/core/tensor_like.hpp"
 #include "secateur/core/unit.hpp"
 
 // A field says how to compute one score for each unit, in one of the three forms that executors
@@ -39,6 +39,15 @@ using common_element = std::conditional_t<
         std::conditional_t<(std::is_same_v<First, double> || ... || std::is_same_v<Rest, double>),
                            double, float>>>;
 
+template <class Space>
+struct operand_view {
+  using type = any_view<Space>;
+};
+template <>
+struct operand_view<location> {
+  using type = any_tensor;
+};
+
 /// The tensors that a functor reads, all of one shape. Kernels read them all as one element type.
 template <class Space, class Element, std::size_t Count>
 struct operands {
@@ -46,7 +55,7 @@ struct operands {
   using element_type = Element;
   static constexpr std::size_t count = Count;
 
-  any_view<Space> views[Count];
+  typename operand_view<Space>::type views[Count];
 
   [[nodiscard]] dtype element() const {
     dtype common = views[0].dtype();
@@ -59,7 +68,7 @@ struct operands {
 
 template <class First, class... Rest>
 using operands_of = operands<
-    typename First::space_type,
+    typename leading_space<First, Rest...>::type,
     common_element<typename static_element<First>::type, typename static_element<Rest>::type...>,
     1 + sizeof...(Rest)>;
 
@@ -68,7 +77,13 @@ operands_of<First, Rest...> make_operands(const First& first, const Rest&... res
   if constexpr (require_same_space<First, Rest...>()) {
     (require_same_shape("the weight", first.shape(), "its gradient or other input", rest.shape()),
      ...);
-    return {{first, rest...}};
+    if constexpr (uses_space<location, First, Rest...>) {
+      (require_same_place("the weight", location_of(first), "its gradient or other input",
+                          location_of(rest)),
+       ...);
+    }
+    const typename leading_space<First, Rest...>::type space{};
+    return {{detail::bound(space, first), detail::bound(space, rest)...}};
   } else {
     std::abort();
   }
@@ -95,7 +110,7 @@ struct summed_field {
 /// The score of a channel is the sum of its Euclidean distances to the surviving channels.
 template <class Space>
 struct distance_field {
-  any_view<Space> input;
+  typename operand_view<Space>::type input;
   axis_split channels;
 };
 
@@ -107,6 +122,39 @@ decltype(auto) visit_field(const Field& field, Visitor&& visit) {
 template <class... Fields, class Visitor>
 decltype(auto) visit_field(const std::variant<Fields...>& field, Visitor&& visit) {
   return std::visit(std::forward<Visitor>(visit), field);
+}
+
+// A field over `any_tensor`s becomes the one that `any_view`s would have given.
+
+template <class Space, class Element, std::size_t Count, std::size_t... Index>
+operands<Space, Element, Count> bound_operands(Space space,
+                                               const operands<location, Element, Count>& inputs,
+                                               std::index_sequence<Index...> /*unused*/) {
+  return {{inputs.views[Index].view(space)...}};
+}
+
+template <class Space, class Operands, class Rank, class Finish>
+auto bound_field(Space space, const mapped_field<Operands, Rank, Finish>& field) {
+  auto inputs = bound_operands(space, field.inputs, std::make_index_sequence<Operands::count>{});
+  return mapped_field<decltype(inputs), Rank, Finish>{inputs, field.rank, field.finish};
+}
+
+template <class Space, class Operands, class Term, class Finish>
+auto bound_field(Space space, const summed_field<Operands, Term, Finish>& field) {
+  auto inputs = bound_operands(space, field.inputs, std::make_index_sequence<Operands::count>{});
+  return summed_field<decltype(inputs), Term, Finish>{inputs, field.units, field.term,
+                                                      field.finish};
+}
+
+template <class Space>
+distance_field<Space> bound_field(Space space, const distance_field<location>& field) {
+  return {field.input.view(space), field.channels};
+}
+
+template <class Space, class... Fields>
+auto bound_field(Space space, const std::variant<Fields...>& field) {
+  using result = std::variant<decltype(bound_field(space, std::declval<const Fields&>()))...>;
+  return std::visit([space](const auto& form) { return result(bound_field(space, form)); }, field);
 }
 
 }  // namespace detail

@@ -2,7 +2,7 @@
 
 #include <concepts>
 
-#include "secateur/core/config.hpp"
+#include "secateur/core/adapter.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
@@ -24,9 +24,25 @@ concept memory_space = std::same_as<T, host> || std::same_as<T, device>;
 
 namespace detail {
 
-template <class First, class... Rest>
+/// `host`, `device`, or `location` for what is placed at run time.
+template <class T>
+using space_of = typename view_t<T>::space_type;
+
+template <class Space, class... Arguments>
+inline constexpr bool uses_space = (std::same_as<space_of<Arguments>, Space> || ...);
+
+template <class... Arguments>
 inline constexpr bool same_space =
-    (std::same_as<typename First::space_type, typename Rest::space_type> && ...);
+    !uses_space<host, Arguments...> || !uses_space<device, Arguments...>;
+
+/// The first `memory_space` among those of the arguments, if there is one.
+template <class First, class... Rest>
+struct leading_space {
+  using type = space_of<First>;
+};
+template <class First, class Second, class... Rest>
+  requires(!memory_space<space_of<First>>)
+struct leading_space<First, Second, Rest...> : leading_space<Second, Rest...> {};
 
 /// For `if constexpr`: skipping the body leaves the assertion as the only compiler error.
 template <class... Arguments>

@@ -37,6 +37,13 @@ class tensor_view : public detail::layout {
   SECATEUR_HD constexpr tensor_view(const tensor_view<Writable, Space>& other)
       : layout(other), data_(other.data()), space_(other.space()) {}
 
+  /// From a type with an `adapter`.
+  template <detail::adapted_to<tensor_view> Tensor>
+  tensor_view(Tensor&& tensor) : tensor_view(detail::adapter_of<Tensor>::view(tensor)) {}
+  template <detail::adapted_to<tensor_view> Tensor>
+    requires detail::dangling<Tensor>
+  tensor_view(Tensor&&) = delete;  // the view would outlive this temporary; give it a name
+
   [[nodiscard]] SECATEUR_HD constexpr T* data() const { return data_; }
   [[nodiscard]] SECATEUR_HD constexpr Space space() const { return space_; }
 

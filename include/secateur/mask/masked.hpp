@@ -3,8 +3,9 @@
 #include <cstdint>
 #include <cstdlib>
 #include <type_traits>
+#include <utility>
 
-#include "secateur/core/any_view.hpp"
+#include "secateur/core/tensor_like.hpp"
 #include "secateur/mask/mask.hpp"
 
 namespace SECATEUR_NAMESPACE {
@@ -26,9 +27,11 @@ class masked {
  public:
   using space_type = Space;
 
-  template <floating_view Values, readable_mask Mask>
-  masked(const Values& values, const Mask& bits) : values_(values), bits_(checked(bits)) {
-    detail::require_same_shape("the mask", bits.shape(), "the tensor", values.shape());
+  template <floating_tensor Values, readable_mask Mask>
+  masked(Values&& values, const Mask& bits)
+      : values_(beside(secateur::view_of(std::forward<Values>(values)), bits)),
+        bits_(checked(bits)) {
+    detail::require_same_shape("the mask", bits.shape(), "the tensor", values_.shape());
   }
 
   [[nodiscard]] const any_view<Space>& values() const { return values_; }
@@ -36,6 +39,14 @@ class masked {
   [[nodiscard]] const secateur::shape& shape() const { return values_.shape(); }
 
  private:
+  template <class Values, class Mask>
+  static any_view<Space> beside(const Values& view, [[maybe_unused]] const Mask& bits) {
+    if constexpr (detail::placed_at_run_time<Values>) {
+      detail::require_same_place("the tensor", view.location(), "the mask", bits.space());
+    }
+    return detail::bound(Space{}, view);
+  }
+
   template <class Mask>
   static mask_view<Space> checked(const Mask& bits) {
     if constexpr (detail::require_same_space<masked, Mask>()) {
@@ -49,12 +60,13 @@ class masked {
   mask_view<Space> bits_;
 };
 
-template <floating_view Values, readable_mask Mask>
-masked(const Values&, const Mask&) -> masked<typename Values::space_type>;
+template <floating_tensor Values, readable_mask Mask>
+masked(Values&&, const Mask&) -> masked<typename detail::leading_space<Values, Mask>::type>;
 
-/// A `floating_view`, or one that is `masked`.
+/// A `floating_tensor`, or one that is `masked`.
 template <class T>
-concept maybe_masked = floating_view<T> || std::is_same_v<T, masked<typename T::space_type>>;
+concept maybe_masked =
+    floating_tensor<T> || std::is_same_v<std::remove_cvref_t<T>, masked<detail::space_of<T>>>;
 
 namespace detail {
 
@@ -65,6 +77,12 @@ masked_input<typename Input::space_type> as_input(const Input& input) {
   } else {
     return {input.values(), input.bits().data()};
   }
+}
+
+/// As above, for any argument of a call in `space`.
+template <class Space, maybe_masked Input>
+auto as_input(Space space, const Input& input) {
+  return detail::as_input(detail::bound(space, input));
 }
 
 }  // namespace detail

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <iterator>
+#include <memory_resource>
 #include <type_traits>
 #include <vector>
 
@@ -23,6 +25,33 @@ concept writable_mask_range = requires(Range& range) {
   requires writable_mask<detail::item_of<Range>>;
 };
 
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+template <class Executor, class Criteria, class Masks>
+void select_together(Executor& ex, const Criteria& by, const global& budget, Masks& targets,
+                     selection_mode mode) {
+  if constexpr (memory_space<space_of<item_of<const Criteria>>>) {
+    detail::select_many(ex, by, budget, targets, mode);
+  } else {
+    using item = decltype(detail::bound_criterion(ex.space(), *std::begin(by)));
+    // In scratch, so that a warm call allocates nothing.
+    const std::size_t bytes = (std::size(by) + 1) * sizeof(item);
+    typename backend<Executor>::scratch scratch(ex);
+    std::pmr::monotonic_buffer_resource room(
+        scratch.template take_on_host<std::byte>(static_cast<std::int64_t>(bytes)), bytes);
+    std::pmr::vector<item> items(&room);
+    items.reserve(std::size(by));
+    for (const auto& one : by) {
+      items.push_back(detail::bound_criterion(ex.space(), one));
+    }
+    detail::select_many(ex, items, budget, targets, mode);
+  }
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+
 inline namespace SECATEUR_BASELINE {
 
 /// Prunes the units with the lowest scores, exactly as many as the budget says, and writes the
@@ -30,7 +59,8 @@ inline namespace SECATEUR_BASELINE {
 /// Throws `nan_error` if a score is NaN; `out` is then unspecified.
 template <executor Executor, criterion Criterion, tensor_budget Budget, writable_mask Out>
 void allocate(Executor& ex, const Criterion& by, const Budget& budget, Out&& out) {
-  detail::select_one(ex, by, budget, out, detail::selection_mode::replace);
+  detail::select_one(ex, detail::bound_criterion(ex.space(), by), budget, out,
+                     detail::selection_mode::replace);
 }
 
 /// As above, into a new mask.
@@ -45,7 +75,7 @@ template <executor Executor, criterion Criterion, tensor_budget Budget>
 /// earlier tensor goes first.
 template <executor Executor, criterion_range Criteria, writable_mask_range Out>
 void allocate(Executor& ex, const Criteria& by, const global& budget, Out&& out) {
-  detail::select_many(ex, by, budget, out, detail::selection_mode::replace);
+  detail::select_together(ex, by, budget, out, detail::selection_mode::replace);
 }
 
 /// As above, into a vector of new masks.
@@ -65,13 +95,14 @@ template <executor Executor, criterion_range Criteria>
 /// elements are, and pruned elements read as +0. A call that throws leaves the mask as it was.
 template <executor Executor, criterion Criterion, tensor_budget Budget, writable_mask Mask>
 void tighten(Executor& ex, const Criterion& by, const Budget& budget, Mask&& bits) {
-  detail::select_one(ex, by, budget, bits, detail::selection_mode::tighten);
+  detail::select_one(ex, detail::bound_criterion(ex.space(), by), budget, bits,
+                     detail::selection_mode::tighten);
 }
 
 /// As above, for many tensors ranked together. A call that throws leaves every mask as it was.
 template <executor Executor, criterion_range Criteria, writable_mask_range Masks>
 void tighten(Executor& ex, const Criteria& by, const global& budget, Masks&& bits) {
-  detail::select_many(ex, by, budget, bits, detail::selection_mode::tighten);
+  detail::select_together(ex, by, budget, bits, detail::selection_mode::tighten);
 }
 
 }  // namespace SECATEUR_BASELINE

@@ -23,13 +23,12 @@ class criterion_base {
  public:
   using space_type = Space;
 
+  criterion_base(const tiling& units, Field field) : units_(units), field_(std::move(field)) {}
+
   /// The shape of the weight, and so of its mask.
   [[nodiscard]] const secateur::shape& shape() const { return units_.shape(); }
   /// The units that compete. `units().grid()` is the shape of the scores.
   [[nodiscard]] const tiling& units() const { return units_; }
-
- protected:
-  criterion_base(const tiling& units, Field field) : units_(units), field_(std::move(field)) {}
 
  private:
   template <class S, class F>
@@ -44,8 +43,21 @@ const Field& field_of(const criterion_base<Space, Field>& criterion) {
   return criterion.field_;
 }
 
+/// A criterion as a call in `space` takes it. An error if it holds `any_tensor`s that are
+/// elsewhere.
+template <class Target, class Space, class Field>
+decltype(auto) bound_criterion([[maybe_unused]] Target space,
+                               const criterion_base<Space, Field>& by) {
+  if constexpr (memory_space<Space>) {
+    return by;
+  } else {
+    auto field = bound_field(space, field_of(by));
+    return criterion_base<Target, decltype(field)>(by.units(), std::move(field));
+  }
+}
+
 template <class Rank, class First, class... Rest>
-class mapped_criterion : public criterion_base<typename First::space_type,
+class mapped_criterion : public criterion_base<typename leading_space<First, Rest...>::type,
                                                mapped_field<operands_of<First, Rest...>, Rank>> {
  protected:
   mapped_criterion(const tiling& units, Rank rank, const First& first, const Rest&... rest)
@@ -54,7 +66,7 @@ class mapped_criterion : public criterion_base<typename First::space_type,
 
 template <class Term, class Finish, class First, class... Rest>
 class summed_criterion
-    : public criterion_base<typename First::space_type,
+    : public criterion_base<typename leading_space<First, Rest...>::type,
                             summed_field<operands_of<First, Rest...>, Term, Finish>> {
  protected:
   summed_criterion(const unit& by, Term term, const First& first, const Rest&... rest)
@@ -66,12 +78,13 @@ class summed_criterion
 }  // namespace detail
 
 /// Says what matters: one score for each unit of a weight, of which the lowest are pruned first.
-/// A criterion holds views, and reads them afresh in each call.
+/// A criterion holds views, and reads them afresh in each call. Any `floating_tensor` gives one,
+/// except a temporary that may own its data.
 template <class T>
 concept criterion = requires(const T& value) { detail::field_of(value); };
 
 /// |w| for each element.
-template <floating_view Weight>
+template <detail::operand Weight>
 class level : public detail::mapped_criterion<detail::magnitude, Weight> {
  public:
   explicit level(const Weight& weight)
@@ -79,7 +92,7 @@ class level : public detail::mapped_criterion<detail::magnitude, Weight> {
 };
 
 /// The sum of |w| over each unit.
-template <floating_view Weight>
+template <detail::operand Weight>
 class l1 : public detail::summed_criterion<detail::magnitude, detail::unchanged, Weight> {
  public:
   explicit l1(const Weight& weight, const unit& by = channels{})
@@ -87,7 +100,7 @@ class l1 : public detail::summed_criterion<detail::magnitude, detail::unchanged,
 };
 
 /// The Euclidean norm of each unit.
-template <floating_view Weight>
+template <detail::operand Weight>
 class l2 : public detail::summed_criterion<detail::square, detail::square_root, Weight> {
  public:
   explicit l2(const Weight& weight, const unit& by = channels{})
@@ -96,7 +109,7 @@ class l2 : public detail::summed_criterion<detail::square, detail::square_root, 
 
 /// The sum of each channel's Euclidean distances to all channels, so that those nearest the
 /// geometric median go first (He et al., 2019). Time grows with the square of the channel count.
-template <floating_view Weight>
+template <detail::operand Weight>
 class fpgm : public detail::criterion_base<typename Weight::space_type,
                                            detail::distance_field<typename Weight::space_type>> {
  public:
@@ -106,7 +119,7 @@ class fpgm : public detail::criterion_base<typename Weight::space_type,
 };
 
 /// Scores that the caller has computed. They rank by signed value, not by magnitude.
-template <floating_view Scores>
+template <detail::operand Scores>
 class given_scores : public detail::mapped_criterion<detail::unchanged, Scores> {
  public:
   /// One score for each element of a weight of the same shape.
@@ -124,7 +137,7 @@ class given_scores : public detail::mapped_criterion<detail::unchanged, Scores> 
 /// The arguments are float, or double if any tensor is. A float result ranks as float, any other
 /// as double. The function is called from many threads, and may be called twice for an element, so
 /// it must give the same result each time.
-template <class Function, floating_view Weight, floating_view... Others>
+template <class Function, detail::operand Weight, detail::operand... Others>
 class score : public detail::mapped_criterion<Function, Weight, Others...> {
  public:
   score(Function function, const Weight& weight, const Others&... others)
@@ -133,11 +146,28 @@ class score : public detail::mapped_criterion<Function, Weight, Others...> {
 };
 
 /// The sum of `term(w, others...)` over each unit. As for `score`, but all arithmetic is double.
-template <class Term, floating_view Weight, floating_view... Others>
+template <class Term, detail::operand Weight, detail::operand... Others>
 class summed_score : public detail::summed_criterion<Term, detail::unchanged, Weight, Others...> {
  public:
   summed_score(Term term, const unit& by, const Weight& weight, const Others&... others)
       : summed_score::summed_criterion(by, std::move(term), weight, others...) {}
 };
+
+template <floating_tensor Weight>
+level(Weight&&) -> level<detail::view_t<Weight>>;
+template <floating_tensor Weight>
+l1(Weight&&, const unit& = {}) -> l1<detail::view_t<Weight>>;
+template <floating_tensor Weight>
+l2(Weight&&, const unit& = {}) -> l2<detail::view_t<Weight>>;
+template <floating_tensor Weight>
+fpgm(Weight&&, channels = {}) -> fpgm<detail::view_t<Weight>>;
+template <floating_tensor Scores>
+given_scores(Scores&&, const shape& = {}, const unit& = {}) -> given_scores<detail::view_t<Scores>>;
+template <class Function, floating_tensor Weight, floating_tensor... Others>
+score(Function, Weight&&, Others&&...)
+    -> score<Function, detail::view_t<Weight>, detail::view_t<Others>...>;
+template <class Term, floating_tensor Weight, floating_tensor... Others>
+summed_score(Term, const unit&, Weight&&, Others&&...)
+    -> summed_score<Term, detail::view_t<Weight>, detail::view_t<Others>...>;
 
 }  // namespace SECATEUR_NAMESPACE

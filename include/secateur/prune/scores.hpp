@@ -11,11 +11,14 @@ inline namespace SECATEUR_BASELINE {
 
 /// Writes the score of each unit, rounded to the dtype of `out`, whose shape is that of
 /// `by.units().grid()` with or without its axes of extent 1. A NaN is written like any other score.
-template <executor Executor, criterion Criterion, floating_view Out>
-void scores(Executor& ex, const Criterion& by, const Out& out) {
+template <executor Executor, criterion Criterion, floating_tensor Out>
+void scores(Executor& ex, const Criterion& by, Out&& out) {
   if constexpr (detail::require_same_space<Executor, Criterion, Out>()) {
-    detail::require_one_per_unit(out.shape(), by.units());
-    detail::backend<Executor>::write_scores(ex, detail::field_of(by), detail::as_output(out));
+    const auto& placed = detail::bound_criterion(ex.space(), by);
+    const auto output = detail::bound(ex.space(), out);
+    detail::require_one_per_unit(output.shape(), by.units());
+    detail::backend<Executor>::write_scores(ex, detail::field_of(placed),
+                                            detail::as_output(output));
   }
 }
 

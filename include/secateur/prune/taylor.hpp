@@ -85,11 +85,12 @@ class taylor_accumulator {
   ~taylor_accumulator() = default;
 
   /// Adds one batch. If any of its scores is NaN, throws `nan_error` and adds nothing.
-  template <executor Executor, floating_view Weight, floating_view Gradient>
+  template <executor Executor, floating_tensor Weight, floating_tensor Gradient>
   SECATEUR_INLINE void update(Executor& ex, const Weight& weight, const Gradient& gradient) {
     if constexpr (detail::require_same_space<Executor, taylor_accumulator, Weight, Gradient>()) {
-      detail::require_same_shape("the accumulator", shape(), "the weight", weight.shape());
-      const auto inputs = detail::make_operands(weight, gradient);
+      const auto values = detail::bound(ex.space(), weight);
+      detail::require_same_shape("the accumulator", shape(), "the weight", values.shape());
+      const auto inputs = detail::make_operands(values, detail::bound(ex.space(), gradient));
       detail::backend<Executor>::add_scores(ex, detail::make_taylor_field(inputs, units_, form_),
                                             writable_sums());
       ++batches_;
@@ -113,8 +114,9 @@ class taylor_accumulator {
 
   /// Continues from the `sums()` and `batches()` of an accumulator with the same units. If they are
   /// refused, nothing changes.
-  template <executor Executor>
-  SECATEUR_INLINE void restore(Executor& ex, const any_view<Space>& sums, std::int64_t batches) {
+  template <executor Executor, floating_tensor Sums = any_view<Space>>
+  SECATEUR_INLINE void restore(Executor& ex, const Sums& saved, std::int64_t batches) {
+    const any_view<Space> sums = detail::bound(ex.space(), saved);
     detail::require_one_per_unit(sums.shape(), units_, "saved sums");
     if (batches < 0) {
       detail::fail("an accumulator cannot have seen ", batches, " batches");
@@ -200,11 +202,12 @@ taylor_accumulator(Executor&, const shape&, const unit& = {}, taylor_form = {})
 /// |w * g|, with that product rounded to float unless an input is double.
 template <class Weight, class Gradient = Weight>
 class taylor_fo
-    : public detail::criterion_base<typename Weight::space_type,
+    : public detail::criterion_base<typename detail::leading_space<Weight, Gradient>::type,
                                     detail::taylor_field<detail::operands_of<Weight, Gradient>>> {
  public:
   taylor_fo(const Weight& weight, const Gradient& gradient, const unit& by = elements{},
             taylor_form form = taylor_form::sum_of_squares)
+    requires detail::operand<Weight> && detail::operand<Gradient>
       : taylor_fo::criterion_base(tiling(weight.shape(), by),
                                   detail::make_taylor_field(detail::make_operands(weight, gradient),
                                                             tiling(weight.shape(), by), form)) {}
@@ -223,6 +226,9 @@ class taylor_fo<taylor_accumulator<Space>>
   }
 };
 
+template <floating_tensor Weight, floating_tensor Gradient>
+taylor_fo(Weight&&, Gradient&&, const unit& = {}, taylor_form = {})
+    -> taylor_fo<detail::view_t<Weight>, detail::view_t<Gradient>>;
 template <class Space>
 taylor_fo(const taylor_accumulator<Space>&) -> taylor_fo<taylor_accumulator<Space>>;
 

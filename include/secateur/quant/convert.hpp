@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "secateur/mask/masked.hpp"
@@ -45,40 +46,58 @@ void require_codes(const tensor_view<Byte, Space>& codes, const any_grid& grid,
   }
 }
 
+/// As `bound`, for codes. A tensor of a run-time type is seen as `Byte`s.
+template <class Byte, class Space, class Codes>
+auto bound_codes(Space space, Codes& codes) {
+  const auto view = secateur::view_of(codes);
+  if constexpr (placed_at_run_time<Codes>) {
+    require_same_place("the data", view.location(), "the executor", space);
+    if (size_of(view.type()) != 1 || view.type() == storage_type::boolean) {
+      fail("codes are bytes, such as uint8, but the tensor is ", view.type());
+    }
+    if constexpr (std::is_const_v<Byte>) {
+      return tensor_view<Byte, Space>(space, view.data(), view.shape(), view.strides());
+    } else {
+      return tensor_view<Byte, Space>(space, view.writable_data(), view.shape(), view.strides());
+    }
+  } else {
+    return view;
+  }
+}
+
 }  // namespace detail
 
 inline namespace SECATEUR_BASELINE {
 
 /// Writes the packed codes into a contiguous view of `code_bytes` bytes. A NaN is an error that
 /// gives its index, except in FP8, which has a code for it; `codes` is then unspecified.
-template <executor Executor, maybe_masked In, class Space, class Byte, class CodeSpace>
-void convert(Executor& ex, const In& in, const quant_params<Space>& params,
-             const tensor_view<Byte, CodeSpace>& codes) {
-  if constexpr (detail::require_same_space<Executor, In, quant_params<Space>,
-                                           tensor_view<Byte, CodeSpace>>()) {
-    detail::require_codes(codes, params.grid(), in.shape());
+template <executor Executor, maybe_masked In, class Space, tensor_like Codes>
+void convert(Executor& ex, const In& in, const quant_params<Space>& params, Codes&& out) {
+  if constexpr (detail::require_same_space<Executor, In, quant_params<Space>, Codes>()) {
+    const auto input = detail::as_input(ex.space(), in);
+    const auto codes = detail::bound_codes<std::byte>(ex.space(), out);
+    detail::require_codes(codes, params.grid(), input.values.shape());
     detail::backend<Executor>::require_reachable(ex, codes);
     detail::backend<Executor>::encode(
         ex, detail::rule_for<detail::encode_rule>(params.grid(), dtype::float32),
-        detail::scales_over(params, in.shape()), detail::as_input(in),
+        detail::scales_over(params, input.values.shape()), input,
         reinterpret_cast<std::byte*>(codes.data()), detail::missing_code{params.grid()});
   }
 }
 
 /// Writes the value of each packed code. With the dtype that was converted, the result is that of
 /// `fake_quantize`, bit for bit.
-template <executor Executor, class Byte, class CodeSpace, class Space, floating_view Out>
-void dequantize(Executor& ex, const tensor_view<Byte, CodeSpace>& codes,
-                const quant_params<Space>& params, const Out& out) {
-  if constexpr (detail::require_same_space<Executor, tensor_view<Byte, CodeSpace>,
-                                           quant_params<Space>, Out>()) {
-    const auto output = detail::as_output(out);
-    detail::require_codes(codes, params.grid(), out.shape());
+template <executor Executor, tensor_like Codes, class Space, floating_tensor Out>
+void dequantize(Executor& ex, const Codes& in, const quant_params<Space>& params, Out&& out) {
+  if constexpr (detail::require_same_space<Executor, Codes, quant_params<Space>, Out>()) {
+    const auto codes = detail::bound_codes<const std::byte>(ex.space(), in);
+    const auto output = detail::as_output(detail::bound(ex.space(), out));
+    detail::require_codes(codes, params.grid(), output.shape());
     detail::backend<Executor>::require_reachable(ex, codes);
     detail::backend<Executor>::decode(
         ex, detail::rule_for<detail::decode_rule>(params.grid(), output.dtype()),
-        detail::scales_over(params, out.shape()), reinterpret_cast<const std::byte*>(codes.data()),
-        output);
+        detail::scales_over(params, output.shape()),
+        reinterpret_cast<const std::byte*>(codes.data()), output);
   }
 }
 
@@ -93,18 +112,21 @@ class quantized_tensor {
   /// Converts a tensor, as `convert` does.
   template <executor Executor, maybe_masked In>
   SECATEUR_INLINE quantized_tensor(Executor& ex, const In& in, quant_params<Space> params)
-      : quantized_tensor(ex, in.shape(), std::move(params)) {
+      : quantized_tensor(ex, detail::bound(ex.space(), in).shape(), std::move(params)) {
     secateur::convert(ex, in, params_, tensor_view{space(), data(), {codes_.size()}});
   }
 
   /// Copies codes that were stored.
-  template <executor Executor, class Byte>
-  SECATEUR_INLINE quantized_tensor(Executor& ex, const tensor_view<Byte, Space>& codes,
+  template <executor Executor, tensor_like Codes>
+  SECATEUR_INLINE quantized_tensor(Executor& ex, const Codes& stored,
                                    const secateur::shape& extents, quant_params<Space> params)
       : quantized_tensor(ex, extents, std::move(params)) {
-    detail::require_codes(codes, params_.grid(), extents);
-    detail::backend<Executor>::require_reachable(ex, codes, params_.tensor_scale());
-    detail::backend<Executor>::copy_bytes(ex, codes.data(), codes_.size(), data());
+    if constexpr (detail::require_same_space<quantized_tensor, Codes>()) {
+      const auto codes = detail::bound_codes<const std::byte>(ex.space(), stored);
+      detail::require_codes(codes, params_.grid(), extents);
+      detail::backend<Executor>::require_reachable(ex, codes, params_.tensor_scale());
+      detail::backend<Executor>::copy_bytes(ex, codes.data(), codes_.size(), data());
+    }
   }
 
   quantized_tensor(const quantized_tensor&) = default;
@@ -165,9 +187,10 @@ template <executor Executor, maybe_masked In, class Space>
 }
 
 /// `out` has the shape of the packed tensor, and any dtype.
-template <executor Executor, class Space, floating_view Out>
-void dequantize(Executor& ex, const quantized_tensor<Space>& packed, const Out& out) {
-  detail::require_same_shape("the packed tensor", packed.shape(), "the output", out.shape());
+template <executor Executor, class Space, floating_tensor Out>
+void dequantize(Executor& ex, const quantized_tensor<Space>& packed, Out&& out) {
+  detail::require_same_shape("the packed tensor", packed.shape(), "the output",
+                             secateur::view_of(out).shape());
   secateur::dequantize(ex, packed.codes(), packed.params(), out);
 }
 

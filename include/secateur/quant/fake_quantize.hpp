@@ -26,6 +26,16 @@ struct store_gradient {
 
 inline namespace SECATEUR_BASELINE {
 
+template <class Executor, class Space>
+void pass_straight_through(Executor& ex, const masked_input<Space>& input,
+                           const any_view<Space>& gradient, const any_grid& grid,
+                           const scaled_units& scales, const any_view<Space>& out) {
+  require_like(input.values, "the gradient", gradient);
+  require_same_or_apart(gradient, out);
+  backend<Executor>::map_rule(ex, rule_for<straight_through_rule>(grid, out.dtype()), scales, out,
+                              input, gradient);
+}
+
 template <class Rule, class Executor, class Space>
 void sum_gradient(Executor& ex, const masked_input<Space>& input, const any_view<Space>& gradient,
                   const quant_params<Space>& params, const any_view<Space>& out, double factor) {
@@ -63,21 +73,21 @@ inline namespace SECATEUR_BASELINE {
 
 /// Moves each element to the nearest value on its unit's grid. Results saturate, also to the finite
 /// range of the dtype; NaN stays NaN; a pruned element becomes +0.
-template <executor Executor, maybe_masked In, class Space, floating_view Out>
-void fake_quantize(Executor& ex, const In& in, const quant_params<Space>& params, const Out& out) {
+template <executor Executor, maybe_masked In, class Space, floating_tensor Out>
+void fake_quantize(Executor& ex, const In& in, const quant_params<Space>& params, Out&& out) {
   if constexpr (detail::require_same_space<Executor, In, quant_params<Space>, Out>()) {
-    const auto input = detail::as_input(in);
-    const auto output = detail::output_for(input.values, out);
+    const auto input = detail::as_input(ex.space(), in);
+    const auto output = detail::output_for(input.values, detail::bound(ex.space(), out));
     detail::backend<Executor>::map_rule(
         ex, detail::rule_for<detail::fake_quantize_rule>(params.grid(), output.dtype()),
-        detail::scales_over(params, in.shape()), output, input);
+        detail::scales_over(params, output.shape()), output, input);
   }
 }
 
 /// As above, in place.
 template <executor Executor, maybe_masked Tensor, class Space>
-void fake_quantize(Executor& ex, const Tensor& tensor, const quant_params<Space>& params) {
-  if constexpr (floating_view<Tensor>) {
+void fake_quantize(Executor& ex, Tensor&& tensor, const quant_params<Space>& params) {
+  if constexpr (floating_tensor<Tensor>) {
     secateur::fake_quantize(ex, tensor, params, tensor);
   } else {
     secateur::fake_quantize(ex, tensor, params, tensor.values());
@@ -86,44 +96,41 @@ void fake_quantize(Executor& ex, const Tensor& tensor, const quant_params<Space>
 
 /// The straight-through gradient of the input. It is `gradient` where the rounded input needed no
 /// clamping, and +0 where it did, or is NaN, or is pruned, even if `gradient` is infinite there.
-template <executor Executor, maybe_masked In, floating_view Gradient, class Space,
-          floating_view Out>
+template <executor Executor, maybe_masked In, floating_tensor Gradient, class Space,
+          floating_tensor Out>
 void fake_quantize_backward(Executor& ex, const In& in, const Gradient& gradient,
-                            const quant_params<Space>& params, const Out& out) {
+                            const quant_params<Space>& params, Out&& out) {
   if constexpr (detail::require_same_space<Executor, In, Gradient, quant_params<Space>, Out>()) {
-    const auto input = detail::as_input(in);
-    const auto output = detail::output_for(input.values, out);
-    const any_view<Space> incoming = gradient;
-    detail::require_like(input.values, "the gradient", incoming);
-    detail::require_same_or_apart(incoming, output);
-    detail::backend<Executor>::map_rule(
-        ex, detail::rule_for<detail::straight_through_rule>(params.grid(), output.dtype()),
-        detail::scales_over(params, in.shape()), output, input, incoming);
+    const auto input = detail::as_input(ex.space(), in);
+    const auto output = detail::output_for(input.values, detail::bound(ex.space(), out));
+    detail::pass_straight_through(ex, input, any_view<Space>(detail::bound(ex.space(), gradient)),
+                                  params.grid(), detail::scales_over(params, output.shape()),
+                                  output);
   }
 }
 
 /// The gradient of each of `params.scales()` under LSQ (Esser et al., 2020), times `factor`. `out`
 /// has their shape, with or without its axes of extent 1, and any dtype. Sums are in double.
-template <executor Executor, maybe_masked In, floating_view Gradient, class Space,
-          floating_view Out>
+template <executor Executor, maybe_masked In, floating_tensor Gradient, class Space,
+          floating_tensor Out>
 void scale_gradient(Executor& ex, const In& in, const Gradient& gradient,
-                    const quant_params<Space>& params, const Out& out, double factor = 1) {
+                    const quant_params<Space>& params, Out&& out, double factor = 1) {
   if constexpr (detail::require_same_space<Executor, In, Gradient, quant_params<Space>, Out>()) {
-    detail::sum_gradient<detail::scale_term_rule>(ex, detail::as_input(in),
-                                                  any_view<Space>(gradient), params,
-                                                  detail::as_output(out), factor);
+    detail::sum_gradient<detail::scale_term_rule>(
+        ex, detail::as_input(ex.space(), in), any_view<Space>(detail::bound(ex.space(), gradient)),
+        params, detail::as_output(detail::bound(ex.space(), out)), factor);
   }
 }
 
 /// Likewise for each zero point. It is 0 on a symmetric grid, whose zero point is fixed.
-template <executor Executor, maybe_masked In, floating_view Gradient, class Space,
-          floating_view Out>
+template <executor Executor, maybe_masked In, floating_tensor Gradient, class Space,
+          floating_tensor Out>
 void zero_point_gradient(Executor& ex, const In& in, const Gradient& gradient,
-                         const quant_params<Space>& params, const Out& out, double factor = 1) {
+                         const quant_params<Space>& params, Out&& out, double factor = 1) {
   if constexpr (detail::require_same_space<Executor, In, Gradient, quant_params<Space>, Out>()) {
-    detail::sum_gradient<detail::zero_point_term_rule>(ex, detail::as_input(in),
-                                                       any_view<Space>(gradient), params,
-                                                       detail::as_output(out), factor);
+    detail::sum_gradient<detail::zero_point_term_rule>(
+        ex, detail::as_input(ex.space(), in), any_view<Space>(detail::bound(ex.space(), gradient)),
+        params, detail::as_output(detail::bound(ex.space(), out)), factor);
   }
 }
 

@@ -81,9 +81,10 @@ class observer {
   template <executor Executor, maybe_masked Batch>
   SECATEUR_INLINE void update(Executor& ex, const Batch& batch) {
     if constexpr (detail::require_same_space<Executor, observer, Batch>()) {
-      const tiling units = layout_.over(batch.shape());
-      if (!frozen_ && batch.shape().size() > 0) {
-        detail::observe(ex, policy_, grid_, held(ex), detail::as_input(batch), units);
+      const auto input = detail::as_input(ex.space(), batch);
+      const tiling units = layout_.over(input.values.shape());
+      if (!frozen_ && input.values.size() > 0) {
+        detail::observe(ex, policy_, grid_, held(ex), input, units);
       }
       batches_ += frozen_ ? 0 : 1;
     }
@@ -284,8 +285,9 @@ inline namespace SECATEUR_BASELINE {
 template <executor Executor, maybe_masked In, observer_policy Policy = min_max>
 [[nodiscard]] auto choose_params(Executor& ex, const In& in, const any_grid& grid, const unit& by,
                                  Policy policy = {}) {
-  observer watcher{ex, std::move(policy), grid, by, in.shape()};
-  watcher.update(ex, in);
+  const auto input = detail::bound(ex.space(), in);
+  observer watcher{ex, std::move(policy), grid, by, input.shape()};
+  watcher.update(ex, input);
   return watcher.params(ex);
 }
 

@@ -224,7 +224,7 @@ class quant_params {
 
   /// One scale for each unit of a tensor of shape `extents`, with the symmetric grid's zero point.
   /// For NVFP4, `scales` are the E4M3 ones.
-  template <executor Executor, floating_view Scales>
+  template <executor Executor, floating_tensor Scales>
   SECATEUR_INLINE quant_params(Executor& ex, const any_grid& grid, const secateur::unit& by,
                                const shape& extents, const Scales& scales, nvfp4_scale outer = {})
       : quant_params(ex, grid, {by, extents}, static_cast<float>(outer.value)) {
@@ -232,7 +232,7 @@ class quant_params {
   }
 
   /// One scale and one zero point for each unit. Zero points may be of an integer type.
-  template <executor Executor, floating_view Scales, flag_view ZeroPoints>
+  template <executor Executor, floating_tensor Scales, flag_tensor ZeroPoints>
   SECATEUR_INLINE quant_params(Executor& ex, const any_grid& grid, const secateur::unit& by,
                                const shape& extents, const Scales& scales,
                                const ZeroPoints& zero_points)
@@ -253,13 +253,13 @@ class quant_params {
 
   /// Takes the scales that an optimizer has moved, each as the nearest that the grid can use: one
   /// that went to zero or below becomes the smallest. If any is not finite, nothing changes.
-  template <executor Executor, floating_view Scales>
+  template <executor Executor, floating_tensor Scales>
   SECATEUR_INLINE void set_learned(Executor& ex, const Scales& scales) {
     assign(ex, scales, zero_points(), true);
   }
 
   /// As above; zero points are rounded and clamped to the grid. A symmetric grid keeps its own.
-  template <executor Executor, floating_view Scales, flag_view ZeroPoints>
+  template <executor Executor, floating_tensor Scales, flag_tensor ZeroPoints>
   SECATEUR_INLINE void set_learned(Executor& ex, const Scales& scales,
                                    const ZeroPoints& zero_points) {
     assign(ex, scales, zero_points, true);
@@ -324,9 +324,11 @@ class quant_params {
   }
 
   template <class Executor, class Scales, class ZeroPoints>
-  SECATEUR_INLINE void assign(Executor& ex, const Scales& scales, const ZeroPoints& zero_points,
-                              bool learned) {
+  SECATEUR_INLINE void assign(Executor& ex, const Scales& given_scales,
+                              const ZeroPoints& given_zero_points, bool learned) {
     if constexpr (detail::require_same_space<Executor, quant_params, Scales>()) {
+      const auto scales = detail::bound(ex.space(), given_scales);
+      const auto zero_points = detail::bound_flags(ex.space(), given_zero_points);
       detail::require_one_per_unit(scales.shape(), units(), "scales");
       detail::backend<Executor>::require_reachable(ex, floats_, scales);
       if constexpr (requires { zero_points.shape(); }) {
@@ -354,10 +356,10 @@ class quant_params {
 template <executor Executor>
 quant_params(Executor&, const any_grid&, double, std::optional<int> = {})
     -> quant_params<typename Executor::space_type>;
-template <executor Executor, floating_view Scales>
+template <executor Executor, floating_tensor Scales>
 quant_params(Executor&, const any_grid&, const unit&, const shape&, const Scales&, nvfp4_scale = {})
     -> quant_params<typename Executor::space_type>;
-template <executor Executor, floating_view Scales, flag_view ZeroPoints>
+template <executor Executor, floating_tensor Scales, flag_tensor ZeroPoints>
 quant_params(Executor&, const any_grid&, const unit&, const shape&, const Scales&,
              const ZeroPoints&) -> quant_params<typename Executor::space_type>;
 

@@ -55,11 +55,11 @@ class qat_state {
 
   /// A training step. While observing, it first takes in the batch and refreshes the parameters.
   /// It then does what `evaluate` does.
-  template <executor Executor, maybe_masked In, floating_view Out>
-  SECATEUR_INLINE void forward(Executor& ex, const In& in, const Out& out) {
+  template <executor Executor, maybe_masked In, floating_tensor Out>
+  SECATEUR_INLINE void forward(Executor& ex, const In& in, Out&& out) {
     if constexpr (detail::require_same_space<Executor, qat_state, In, Out>()) {
       if (is_observing()) {
-        detail::output_for(detail::as_input(in).values, out);
+        detail::output_for(detail::as_input(ex.space(), in).values, detail::bound(ex.space(), out));
         observer_.update(ex, in, params_);
         has_params_ = true;
       }
@@ -69,26 +69,28 @@ class qat_state {
 
   /// While quantizing, `fake_quantize` with the parameters as they stand; otherwise a copy, with
   /// pruned elements as +0. It never moves a range.
-  template <executor Executor, maybe_masked In, floating_view Out>
-  SECATEUR_INLINE void evaluate(Executor& ex, const In& in, const Out& out) const {
+  template <executor Executor, maybe_masked In, floating_tensor Out>
+  SECATEUR_INLINE void evaluate(Executor& ex, const In& in, Out&& out) const {
     if (quantizing_) {
       secateur::fake_quantize(ex, in, params(), out);
     } else {
-      detail::copy_kept(ex, detail::as_input(in), out);
+      detail::copy_kept(ex, detail::as_input(ex.space(), in), detail::bound(ex.space(), out));
     }
   }
 
   /// The gradient of the input of the latest `forward`. If another `forward` may come first, as for
   /// a shared layer, keep a copy of `params()` and call `fake_quantize_backward`.
-  template <executor Executor, maybe_masked In, floating_view Gradient, floating_view Out>
+  template <executor Executor, maybe_masked In, floating_tensor Gradient, floating_tensor Out>
   SECATEUR_INLINE void backward(Executor& ex, const In& in, const Gradient& gradient,
-                                const Out& out) const {
+                                Out&& out) const {
     if (quantizing_) {
       secateur::fake_quantize_backward(ex, in, gradient, params(), out);
     } else {
-      const detail::masked_input<Space> input = detail::as_input(in);
-      detail::require_like<Space>(input.values, "the gradient", gradient);
-      detail::copy_kept(ex, detail::masked_input<Space>{gradient, input.kept}, out);
+      const detail::masked_input<Space> input = detail::as_input(ex.space(), in);
+      const any_view<Space> incoming = detail::bound(ex.space(), gradient);
+      detail::require_like(input.values, "the gradient", incoming);
+      detail::copy_kept(ex, detail::masked_input<Space>{incoming, input.kept},
+                        detail::bound(ex.space(), out));
     }
   }
 
