@@ -47,9 +47,9 @@ inline std::string to_string(storage_type type) {
 
 constexpr storage_type storage_type_for(dtype type) { return static_cast<storage_type>(type); }
 
-/// That of a `floating` type, of bool or of an integer type.
+/// That of a `floating` type, of bool or of an integer type. A `std::byte` is a uint8.
 template <class T>
-  requires floating<T> || std::is_integral_v<T>
+  requires floating<T> || std::is_integral_v<T> || std::is_same_v<const T, const std::byte>
 inline constexpr storage_type storage_type_of = [] {
   if constexpr (floating<T>) {
     return storage_type_for(dtype_of<T>);

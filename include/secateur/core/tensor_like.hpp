@@ -55,7 +55,10 @@ template <tensor_like Tensor>
 
 template <tensor_like Tensor>
   requires detail::dangling<Tensor>
-void view_of(Tensor&&, const shape& = {}) = delete;  // the view would outlive this temporary
+void view_of(Tensor&&) = delete;  // the view would outlive this temporary; give it a name
+template <tensor_like Tensor>
+  requires detail::dangling<Tensor>
+void view_of(Tensor&&, const shape&) = delete;  // the view would outlive this temporary
 
 namespace detail {
 

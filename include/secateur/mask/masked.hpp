@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <cstdlib>
 #include <type_traits>
-#include <utility>
 
 #include "secateur/core/tensor_like.hpp"
 #include "secateur/mask/mask.hpp"
@@ -29,10 +28,12 @@ class masked {
 
   template <floating_tensor Values, readable_mask Mask>
   masked(Values&& values, const Mask& bits)
-      : values_(beside(secateur::view_of(std::forward<Values>(values)), bits)),
-        bits_(checked(bits)) {
+      : values_(beside(secateur::view_of(values), bits)), bits_(checked(bits)) {
     detail::require_same_shape("the mask", bits.shape(), "the tensor", values_.shape());
   }
+  template <floating_tensor Values, readable_mask Mask>
+    requires detail::dangling<Values>
+  masked(Values&&, const Mask&) = delete;  // the view would outlive this temporary; give it a name
 
   [[nodiscard]] const any_view<Space>& values() const { return values_; }
   [[nodiscard]] const mask_view<Space>& bits() const { return bits_; }

@@ -125,6 +125,7 @@ class qat_state {
     return {observer_.to(ex), params_.to(ex), *this};
   }
 
+  [[nodiscard]] Space space() const { return observer_.space(); }
   [[nodiscard]] bool has_params() const { return has_params_; }
   /// An error unless `has_params()`.
   [[nodiscard]] const quant_params<Space>& params() const {
