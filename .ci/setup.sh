@@ -65,6 +65,17 @@ build() {
   cmake --build "$root/build/$preset" --parallel "$cores" ${1:+--target "$@"}
 }
 
+# Sets $frameworks to a folder in build/ with DLPack, CCCL and ggml, which is part of llama.cpp. The
+# tests link only two of its libraries, and those need none of its dependencies.
+need_frameworks() {
+  local packages=(dlpack=1.3 cccl=3.2 'llama.cpp=9222=cpu_*')
+  frameworks=$root/build/frameworks
+  [ "$(cat "$frameworks/packages.txt" 2>/dev/null)" != "${packages[*]}" ] || return 0
+  rm -rf "$frameworks"
+  micromamba create -y -q --no-deps -p "$frameworks" -c conda-forge "${packages[@]}"
+  echo "${packages[*]}" >"$frameworks/packages.txt"
+}
+
 # Sets $python to an environment in build/ with the peers and the Python linters. conda-forge's
 # PyTorch for CPUs is a small download; without micromamba, PyPI's serves.
 need_python() {
