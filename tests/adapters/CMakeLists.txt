@@ -64,7 +64,7 @@ add_test(NAME adapters COMMAND adapters)
 
 if(SECATEUR_ENABLE_CUDA)
   find_package(CUDAToolkit REQUIRED)
-  add_executable(adapters_cuda thrust_cuda.cu ../gpu/main.cpp)
+  add_executable(adapters_cuda cuda.cu ../gpu/main.cpp)
   target_include_directories(adapters_cuda PRIVATE ..)
   target_link_libraries(adapters_cuda PRIVATE secateur::cuda doctest::doctest CUDA::cudart_static)
   add_test(NAME adapters_cuda COMMAND adapters_cuda)

@@ -18,7 +18,7 @@ namespace test {
 
 using floats = std::vector<float>;
 
-/// As [2, 4], its lower half by magnitude is "10100110".
+/// Pruning the lower half by magnitude gives the mask "10100110".
 inline floats weights() { return {8, -1, -7, 2, 3, 6, -5, 4}; }
 inline floats pruned_weights() { return {8, 0, -7, 0, 0, 6, -5, 0}; }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <utility>
 #include <variant>
 
@@ -28,22 +29,25 @@ struct in_space<State<Policy, From>, Space> {
 template <class State>
 class any_state {
  public:
-  /// The form of the state in one space.
-  template <memory_space Space>
-  using form = typename detail::in_space<State, Space>::type;
+  static_assert(std::same_as<typename State::space_type, host>,
+                "secateur: name the state by its form on the host, such as any_state<mask<>>");
+
+  // With an alias template here, nvcc 13 garbles an argument such as `mask{ex, shape}`.
+  using host_type = State;
+  using device_type = typename detail::in_space<State, device>::type;
 
   any_state() = default;
-  any_state(form<host> state) : state_(std::move(state)) {}
-  any_state(form<device> state) : state_(std::move(state)) {}
+  any_state(host_type state) : state_(std::move(state)) {}
+  any_state(device_type state) : state_(std::move(state)) {}
 
   /// The state where the executor is. If it was elsewhere it moves there first, which ends earlier
   /// references and views. If the move fails, it stays where it was.
   template <executor Executor>
-  [[nodiscard]] SECATEUR_INLINE form<typename Executor::space_type>& on(Executor& ex) {
+  [[nodiscard]] SECATEUR_INLINE auto& on(Executor& ex) {
     if (!location().may_be(ex.space())) {
       state_ = state_.index() == 0 ? std::get<0>(state_).to(ex) : std::get<1>(state_).to(ex);
     }
-    return std::get<form<typename Executor::space_type>>(state_);
+    return std::get<typename detail::in_space<State, typename Executor::space_type>::type>(state_);
   }
 
   /// Where it is now.
@@ -52,7 +56,7 @@ class any_state {
   }
 
  private:
-  std::variant<form<host>, form<device>> state_;
+  std::variant<host_type, device_type> state_;
 };
 
 template <class State>

@@ -53,11 +53,12 @@ template <class T>
 inline constexpr storage_type storage_type_of = [] {
   if constexpr (floating<T>) {
     return storage_type_for(dtype_of<T>);
-  } else if constexpr (std::is_same_v<std::remove_const_t<T>, bool>) {
-    return storage_type::boolean;
   } else {
     const auto narrowest = std::is_signed_v<T> ? storage_type::int8 : storage_type::uint8;
-    return static_cast<storage_type>(static_cast<int>(narrowest) + std::countr_zero(sizeof(T)));
+    return std::is_same_v<const T, const bool>
+               ? storage_type::boolean
+               : static_cast<storage_type>(static_cast<int>(narrowest) +
+                                           std::countr_zero(sizeof(T)));
   }
 }();
 

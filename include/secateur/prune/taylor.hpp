@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 #include <variant>
 
@@ -205,9 +206,10 @@ class taylor_fo
     : public detail::criterion_base<typename detail::leading_space<Weight, Gradient>::type,
                                     detail::taylor_field<detail::operands_of<Weight, Gradient>>> {
  public:
-  taylor_fo(const Weight& weight, const Gradient& gradient, const unit& by = elements{},
+  // The guide below deduces the views, where this would deduce foreign types.
+  taylor_fo(const std::type_identity_t<Weight>& weight,
+            const std::type_identity_t<Gradient>& gradient, const unit& by = elements{},
             taylor_form form = taylor_form::sum_of_squares)
-    requires detail::operand<Weight> && detail::operand<Gradient>
       : taylor_fo::criterion_base(tiling(weight.shape(), by),
                                   detail::make_taylor_field(detail::make_operands(weight, gradient),
                                                             tiling(weight.shape(), by), form)) {}

@@ -1,4 +1,4 @@
-// Thrust and mdspan on a real GPU, with the toolkit's own CCCL.
+// Thrust, mdspan and any_state on a real GPU, with the toolkit's own CCCL.
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -6,6 +6,7 @@
 #include <thrust/universal_vector.h>
 #include <cuda/std/mdspan>
 
+#include <secateur/adapters/any_state.hpp>
 #include <secateur/adapters/mdspan.hpp>
 #include <secateur/adapters/thrust.hpp>
 #include <secateur/gpu.cuh>
@@ -44,6 +45,15 @@ TEST_CASE("a device vector is pruned in place, also through an mdspan") {
       thrust::raw_pointer_cast(w.data()), 4, 2);
   const sec::level by{sec::view_of(sec::device{}, columns)};
   CHECK(test::bits_of(sec::allocate(ex, by, sec::sparsity{0.5}).to(host)) == "10011100");
+}
+
+TEST_CASE("state moves to the GPU") {
+  sec::cpu host;
+  sec::gpu ex;
+  sec::any_state bits = sec::mask{host, {3}};
+  CHECK(bits.on(ex).size() == 3);
+  CHECK(bits.location() == ex.space());
+  CHECK(test::bits_of(bits.on(host)) == "111");
 }
 
 }  // namespace
