@@ -32,12 +32,11 @@ TEST_CASE("a checkpoint of version 1 opens whole, and trains on") {
   executor ex;
   trainer net(2);
   sec::pruner pruning = saved.resume(ex, net.model);
-  CHECK((pruning.steps() == 4 && pruning.has_rewind_point()));
+  CHECK((pruning.steps() == 4 && pruning.rewind_point() != nullptr));
   CHECK(mask_text(ex, pruning, "bias") == to_text(saved.masks().at("bias")));
 
-  const folder here;
-  io::checkpoint_writer().add(ex, net.model).add(pruning).set_text("epoch", "7").save(here / "f");
-  const io::safetensors_file again(here / "f");
+  const auto again = io::safetensors_file::from_bytes(
+      io::checkpoint_writer().add(ex, net.model).add(pruning).set_text("epoch", "7").bytes());
   CHECK(std::ranges::equal(again.bytes(), io::safetensors_file(kept).bytes()));
   net.step(ex, pruning);
   net.step(ex, pruning);

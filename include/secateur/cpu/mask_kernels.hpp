@@ -87,13 +87,14 @@ void apply_masks(cpu& ex, std::int64_t tensors, const InputAt& input_at) {
   }
   const work_split work(ex, starts[tensors], tile_size);
   parallel_for(ex, work, [&](int, std::int64_t tile, std::int64_t last) {
-    for (auto t = std::upper_bound(starts, starts + tensors, tile) - starts - 1; tile < last; ++t) {
+    auto t = std::upper_bound(starts, starts + tensors, tile) - starts - 1;
+    for (; tile < last; tile = starts[++t]) {
       const masked_input<host> in = input_at(t);
+      const std::int64_t end = std::min(in.values.size(), (last - starts[t]) * tile_size);
       visit_dtype(in.values.dtype(), [&]<class T>(T /*unused*/) {
-        for (; tile < std::min(last, starts[t + 1]); ++tile) {
-          const std::int64_t first = (tile - starts[t]) * tile_size;
+        for (std::int64_t first = (tile - starts[t]) * tile_size; first < end; first += tile_size) {
           apply_tile<bits_of<T>>(ex.instructions(), kept_of(in), in.values, in.values, first,
-                                 std::min(tile_size, in.values.size() - first));
+                                 std::min(tile_size, end - first));
         }
       });
     }

@@ -197,10 +197,11 @@ class checkpoint_writer {
 
   /// Adds the file to a batch.
   void save(file_batch& batch, const std::filesystem::path& path) const {
-    metadata text = content_.text;
-    text[detail::model_key] = detail::json_text(model_);
-    detail::write_sealed(batch, path, content_.tensors, std::move(text));
+    write_safetensors(batch, path, content_.tensors, text());
   }
+
+  /// The file, in memory, for `safetensors_file::from_bytes`.
+  [[nodiscard]] std::string bytes() const { return safetensors_bytes(content_.tensors, text()); }
 
   /// Writes the file, atomically and durably: whenever the process or the machine stops, the path
   /// holds the old checkpoint or the new one.
@@ -211,6 +212,12 @@ class checkpoint_writer {
   }
 
  private:
+  [[nodiscard]] metadata text() const {
+    metadata all = content_.text;
+    all[detail::model_key] = detail::json_text(model_);
+    return detail::sealed(content_.tensors, std::move(all));
+  }
+
   detail::checkpoint_content content_;
   nlohmann::ordered_json model_ = nlohmann::ordered_json::array();
 };

@@ -68,6 +68,10 @@ class mapped_file {
     }
   }
 
+  /// Content that no file holds.
+  explicit mapped_file(const std::shared_ptr<std::string>& content)
+      : data_(content, content->data()), size_(content->size()) {}
+
   [[nodiscard]] std::span<const std::byte> bytes() const {
     return {static_cast<const std::byte*>(data_.get()), size_};
   }

@@ -60,7 +60,7 @@ inline void write_masks(file_batch& batch, const std::filesystem::path& path,
   for (const auto& [name, bits] : masks) {
     detail::store_mask(name, bits, tensors, text);
   }
-  detail::write_sealed(batch, path, std::move(tensors), std::move(text));
+  write_safetensors(batch, path, tensors, detail::sealed(tensors, std::move(text)));
 }
 
 /// Writes one file, atomically and durably.

@@ -58,16 +58,12 @@ class safetensors_file {
   /// The format's own limit.
   static constexpr std::uint64_t max_header_bytes = 100'000'000;
 
-  explicit safetensors_file(std::filesystem::path path) : path_(std::move(path)), file_(path_) {
-    const nlohmann::json header = read_header();
-    for (const auto& item : header.items()) {
-      if (item.key() == "__metadata__") {
-        read_metadata(item.value());
-      } else {
-        read_tensor(item.key(), item.value());
-      }
-    }
-    require_exact_cover();
+  explicit safetensors_file(const std::filesystem::path& path)
+      : safetensors_file(path, detail::mapped_file(path)) {}
+
+  /// The content of a file, from memory. Messages call it `name`.
+  static safetensors_file from_bytes(std::string content, const std::string& name = "the data") {
+    return {name, detail::mapped_file(std::make_shared<std::string>(std::move(content)))};
   }
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
@@ -86,6 +82,19 @@ class safetensors_file {
   }
 
  private:
+  safetensors_file(std::filesystem::path path, detail::mapped_file file)
+      : path_(std::move(path)), file_(std::move(file)) {
+    const nlohmann::json header = read_header();
+    for (const auto& item : header.items()) {
+      if (item.key() == "__metadata__") {
+        read_metadata(item.value());
+      } else {
+        read_tensor(item.key(), item.value());
+      }
+    }
+    require_exact_cover();
+  }
+
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
     detail::fail(path_.string(), parts...);

@@ -11,23 +11,23 @@
 #include "secateur/io/safetensors_file.hpp"
 
 namespace SECATEUR_NAMESPACE {
-namespace io {
+namespace detail {
 
-/// Adds a new safetensors file to a batch. Tensors go widest dtype first, then in name order, so
-/// each is aligned and the same tensors always give the same bytes. Text must be UTF-8.
-inline void write_safetensors(file_batch& batch, const std::filesystem::path& path,
-                              std::vector<stored_tensor> tensors, const metadata& text = {}) {
+/// All that comes before the data. It puts the tensors in the order of their data.
+inline std::string safetensors_header(std::vector<io::stored_tensor>& tensors,
+                                      const io::metadata& text, const std::string& where) {
+  using io::stored_tensor;
   std::sort(tensors.begin(), tensors.end(), [](const stored_tensor& a, const stored_tensor& b) {
-    const std::uint64_t a_bits = detail::stored_bits(a.dtype);
-    const std::uint64_t b_bits = detail::stored_bits(b.dtype);
+    const std::uint64_t a_bits = stored_bits(a.dtype);
+    const std::uint64_t b_bits = stored_bits(b.dtype);
     return a_bits != b_bits ? a_bits > b_bits : a.name < b.name;
   });
   auto header = nlohmann::json::object();
   std::uint64_t offset = 0;
   for (const stored_tensor& tensor : tensors) {
-    detail::require_stored_size(tensor, tensor.bytes.size(), path.string());
+    require_stored_size(tensor, tensor.bytes.size(), where);
     if (tensor.name == "__metadata__" || header.contains(tensor.name)) {
-      detail::fail(path.string(), ": the tensor name \"", tensor.name, "\" is taken");
+      fail(where, ": the tensor name \"", tensor.name, "\" is taken");
     }
     header[tensor.name] = {{"dtype", tensor.dtype},
                            {"shape", tensor.shape},
@@ -41,19 +41,30 @@ inline void write_safetensors(file_batch& batch, const std::filesystem::path& pa
   using on_bad_text = nlohmann::json::error_handler_t;
   std::string json = header.dump(-1, ' ', false, on_bad_text::replace);
   if (json != header.dump(-1, ' ', false, on_bad_text::ignore)) {
-    detail::fail(path.string(), ": a tensor name or metadata entry is not UTF-8");
+    fail(where, ": a tensor name or metadata entry is not UTF-8");
   }
   json.append((8 - json.size() % 8) % 8, ' ');
   const std::uint64_t length = json.size();
-  if (length > safetensors_file::max_header_bytes) {
-    detail::fail(path.string(), ": the header would take ", length, " bytes, and the limit is ",
-                 safetensors_file::max_header_bytes);
+  if (length > io::safetensors_file::max_header_bytes) {
+    fail(where, ": the header would take ", length, " bytes, and the limit is ",
+         io::safetensors_file::max_header_bytes);
   }
 
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json;
+}
+
+}  // namespace detail
+
+namespace io {
+
+/// Adds a new safetensors file to a batch. Tensors go widest dtype first, then in name order, so
+/// each is aligned and the same tensors always give the same bytes. Text must be UTF-8.
+inline void write_safetensors(file_batch& batch, const std::filesystem::path& path,
+                              std::vector<stored_tensor> tensors, const metadata& text = {}) {
+  const std::string header = detail::safetensors_header(tensors, text, path.string());
   file_batch::file& file = batch.add(path);
-  file.write(0, std::as_bytes(std::span(&length, 1)));
-  file.write(8, std::as_bytes(std::span(json)));
-  offset = 8 + length;
+  file.write(0, std::as_bytes(std::span(header)));
+  std::uint64_t offset = header.size();
   for (const stored_tensor& tensor : tensors) {
     file.write(offset, tensor.bytes);
     offset += tensor.bytes.size();
@@ -66,6 +77,16 @@ inline void write_safetensors(const std::filesystem::path& path, std::vector<sto
   file_batch batch;
   write_safetensors(batch, path, std::move(tensors), text);
   batch.commit();
+}
+
+/// The same file, in memory.
+[[nodiscard]] inline std::string safetensors_bytes(std::vector<stored_tensor> tensors,
+                                                   const metadata& text = {}) {
+  std::string content = detail::safetensors_header(tensors, text, "the data");
+  for (const stored_tensor& tensor : tensors) {
+    content.append(reinterpret_cast<const char*>(tensor.bytes.data()), tensor.bytes.size());
+  }
+  return content;
 }
 
 }  // namespace io

@@ -42,13 +42,13 @@ inline std::string checksum_of(const std::vector<io::stored_tensor>& tensors,
   return std::to_string(hash);
 }
 
-inline void write_sealed(io::file_batch& batch, const std::filesystem::path& path,
-                         std::vector<io::stored_tensor> tensors, io::metadata text) {
+/// The metadata with the version and the checksum.
+inline io::metadata sealed(std::vector<io::stored_tensor> tensors, io::metadata text) {
   std::sort(tensors.begin(), tensors.end(),
             [](const io::stored_tensor& a, const io::stored_tensor& b) { return a.name < b.name; });
   text[version_key] = file_version;
   text[checksum_key] = checksum_of(tensors, text);
-  io::write_safetensors(batch, path, std::move(tensors), text);
+  return text;
 }
 
 /// Empty if the file has no such metadata.

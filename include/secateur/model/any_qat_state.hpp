@@ -20,7 +20,8 @@ struct qat_variant<Space, std::variant<Policies...>> {
 }  // namespace detail
 
 /// A `qat_state` whose policy is a run-time value. Its members are those of `qat_state`, and
-/// `visit` reaches the rest.
+/// `visit` reaches the rest. Before the first `forward`, though, `evaluate` and `backward` take the
+/// input's own range, as they must when a model is validated before it is trained.
 template <memory_space Space = host>
 class any_qat_state {
  public:
@@ -54,11 +55,17 @@ class any_qat_state {
   }
   template <executor Executor, class In, class Out>
   SECATEUR_INLINE void evaluate(Executor& ex, const In& in, const Out& out) const {
+    if (is_quantizing() && !has_params()) {
+      return secateur::fake_quantize(ex, in, params_for(ex, in), out);
+    }
     visit([&](const auto& state) { state.evaluate(ex, in, out); });
   }
   template <executor Executor, class In, class Gradient, class Out>
   SECATEUR_INLINE void backward(Executor& ex, const In& in, const Gradient& gradient,
                                 const Out& out) const {
+    if (is_quantizing() && !has_params()) {
+      return secateur::fake_quantize_backward(ex, in, gradient, params_for(ex, in), out);
+    }
     visit([&](const auto& state) { state.backward(ex, in, gradient, out); });
   }
 

@@ -187,7 +187,10 @@ class pruner {
   [[nodiscard]] std::int64_t steps() const { return state_.step; }
   /// Whether the schedule's last round has been.
   [[nodiscard]] bool is_finished() const { return state_.step >= recipe().schedule.end; }
-  [[nodiscard]] bool has_rewind_point() const { return state_.origin != nullptr; }
+  /// Null if none was set.
+  [[nodiscard]] const snapshot* rewind_point() const {
+    return state_.origin ? &state_.origin->tensors : nullptr;
+  }
   /// Where the state is.
   [[nodiscard]] secateur::location location() const { return state_.where; }
 

@@ -55,7 +55,7 @@ inline namespace SECATEUR_BASELINE {
 template <executor Executor>
 run_result run_rounds(Executor& ex, pruner& pruning, const model& tensors,
                       const round_callbacks& callbacks, round_options options = {}) {
-  if (options.rewind && !pruning.has_rewind_point()) {
+  if (options.rewind && pruning.rewind_point() == nullptr) {
     detail::fail("the rounds are to rewind, but there is no point; call set_rewind_point first");
   }
   run_result result;

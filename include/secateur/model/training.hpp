@@ -224,14 +224,12 @@ void forward_weight(Executor& ex, pruner_state& state, std::string_view name,
                     const any_tensor& weight, const any_tensor& out, bool training) {
   with_weight(ex, state, name, weight, [&](any_qat_state<Space>* quantizer, const auto& in) {
     const any_view<Space> result = out.view(ex.space());
-    if (quantizer == nullptr || (!training && !quantizer->is_quantizing())) {
+    if (quantizer == nullptr) {
       copy_kept(ex, as_input(in), result);
     } else if (training) {
       quantizer->forward(ex, in, result);
-    } else if (quantizer->has_params()) {
-      quantizer->evaluate(ex, in, result);
     } else {
-      secateur::fake_quantize(ex, in, quantizer->params_for(ex, in), result);
+      quantizer->evaluate(ex, in, result);
     }
   });
 }

@@ -35,6 +35,7 @@ struct scored_units {
 struct unit_bundle {
   double mean;
   std::size_t set;
+  std::int64_t first;  ///< Its place in the set's order.
   std::int64_t size;
 };
 
@@ -45,9 +46,11 @@ inline std::vector<std::int64_t> order_of_loss(const scored_units& set) {
   std::vector<std::int64_t> sorted(count);
   std::iota(sorted.begin(), sorted.end(), 0);
   for (auto group = sorted.begin(); group != sorted.end(); group += length) {
-    std::stable_sort(group, group + length, [&](std::int64_t a, std::int64_t b) {
-      return !set.pruned[b] && (set.pruned[a] || set.scores[a] < set.scores[b]);
-    });
+    const auto rank = [&](std::int64_t u) {
+      return std::tuple(!set.pruned[u], set.pruned[u] ? 0 : set.scores[u], u);
+    };
+    std::sort(group, group + length,
+              [&](std::int64_t a, std::int64_t b) { return rank(a) < rank(b); });
   }
   std::vector<std::int64_t> order(count);
   for (std::int64_t i = 0; i < count; ++i) {
@@ -156,11 +159,12 @@ inline std::int64_t solve_units(std::span<scored_units> sets, std::int64_t targe
         sum += set.scores[order[i]];
       }
       mean = std::max(mean, sum / static_cast<double>(set.step));  // whatever the rounding
-      bundles.push_back({mean, losses.size() - 1, size_of_run(first, set.step)});
+      bundles.push_back({mean, losses.size() - 1, first, size_of_run(first, set.step)});
     }
   }
-  std::stable_sort(bundles.begin(), bundles.end(),
-                   [](const unit_bundle& a, const unit_bundle& b) { return a.mean < b.mean; });
+  std::sort(bundles.begin(), bundles.end(), [](const unit_bundle& a, const unit_bundle& b) {
+    return std::tie(a.mean, a.set, a.first) < std::tie(b.mean, b.set, b.first);
+  });
 
   std::size_t cut = 0;
   std::int64_t prefix = reached;

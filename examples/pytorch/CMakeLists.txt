@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.25)
+project(secateur_python LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_FLAGS_RELEASE -O2)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(Threads REQUIRED)
+
+# An sdist has its own copy of the headers.
+set(library ${PROJECT_SOURCE_DIR})
+if(NOT EXISTS ${library}/include)
+  set(library ${PROJECT_SOURCE_DIR}/../..)
+endif()
+
+set(SECATEUR_ENABLE_CUDA AUTO CACHE STRING "ON, OFF, or AUTO to use nvcc if it is found")
+if(SECATEUR_ENABLE_CUDA STREQUAL AUTO)
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(SECATEUR_ENABLE_CUDA ${CMAKE_CUDA_COMPILER})
+endif()
+if(SECATEUR_ENABLE_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 90-real) # other GPUs compile the first when it loads
+  endif()
+  enable_language(CUDA)
+  set(CMAKE_CUDA_FLAGS_RELEASE -O2)
+  # CMake 3.25.1 does not know that nvcc has C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA_STANDARD 20)
+  set_source_files_properties(native/module.cpp PROPERTIES LANGUAGE CUDA)
+endif()
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/module.cpp)
+target_include_directories(_native PRIVATE ${library}/include)
+target_link_libraries(_native PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
+install(TARGETS _native LIBRARY DESTINATION secateur)
+install(FILES ${library}/LICENSE DESTINATION ${SKBUILD_METADATA_DIR}/licenses)

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include <secateur/secateur.hpp>
+#ifdef __CUDACC__
+#include <secateur/adapters/executor_set.cuh>
+#include <secateur/gpu.cuh>
+#else
+#include <secateur/adapters/executor_set.hpp>
+#endif
+
+#include "arrays.hpp"
+
+// Runs work where the data is, with the GIL released.
+
+namespace native {
+
+/// That of the call which this thread is in.
+inline thread_local std::uintptr_t current_stream = 0;
+
+#ifdef __CUDACC__
+inline constexpr bool has_cuda = true;
+using executors = sec::executor_set<sec::cpu, sec::gpu>;
+
+inline executors make_executors(int threads) {
+  return executors(sec::cpu_options{threads}, [](sec::device /*which*/) {
+    return reinterpret_cast<cudaStream_t>(current_stream);
+  });
+}
+#else
+inline constexpr bool has_cuda = false;
+using executors = sec::executor_set<sec::cpu>;
+
+inline executors make_executors(int threads) { return executors(sec::cpu_options{threads}); }
+#endif
+
+/// Never destroyed, since neither a forked child nor CUDA at exit could finish that.
+inline executors* shared_executors = nullptr;
+
+/// A forked child has none of the old executors' threads, so it must leave them be.
+inline void start_executors(int threads, bool forked) {
+  auto* const old = std::exchange(shared_executors, new executors(make_executors(threads)));
+  if (!forked) {
+    delete old;
+  }
+}
+
+/// Returns `work(executor)`, which must touch no Python object.
+template <class Work>
+auto run_on(sec::location where, const Work& work) {
+  if (!where.is_host()) {
+    if (!has_cuda) {
+      throw sec::error("the data is on " + to_string(where) +
+                       ", but this package was built without CUDA; install it where nvcc is");
+    }
+    const nb::object ask = nb::module_::import_("secateur._arrays").attr("current_stream");
+    current_stream = nb::cast<std::uintptr_t>(ask(where.gpu().ordinal));
+  }
+  const executors set = *shared_executors;
+  const nb::gil_scoped_release released;
+  return set.run(where, work);
+}
+
+}  // namespace native

@@ -1,0 +1,145 @@
+"""Functions on DLPack arrays. Each is a pruner with one rule, and releases the GIL."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias, overload
+
+from . import _native
+from ._arrays import Array, ArrayT, empty_like, export, mark_written
+from ._masks import Mask
+from ._quantized import Quantized
+from ._recipes import to_json
+
+Scope: TypeAlias = Literal["tensor", "row", "global"]
+
+_BUDGETS = {"tensor": "sparsity", "row": "per_row", "global": "global"}
+
+
+def _pruner_of(
+    arrays: Sequence[Array], gradients: Sequence[Array | None], rule: dict[str, object]
+) -> tuple[_native.Pruner, _native.Model]:
+    """Arrays are named by their positions."""
+    if len(gradients) != len(arrays):
+        raise _native.Error(f"secateur: {len(arrays)} arrays have {len(gradients)} gradients")
+    model = _native.Model()
+    names = [str(i) for i in range(len(arrays))]
+    for name, array, gradient in zip(names, arrays, gradients, strict=True):
+        model.add(name, export(array), gradient=export(gradient))
+    return _native.Pruner.make(model, to_json({"rules": [{"names": names, **rule}]})), model
+
+
+def _select(
+    weights: Array | Sequence[Array],
+    gradients: Array | Sequence[Array] | None,
+    masks: Mask | Sequence[Mask] | None,
+    sparsity: float | str | None,
+    scope: Scope,
+    rule: dict[str, object],
+) -> Mask | list[Mask]:
+    if scope not in _BUDGETS:
+        raise _native.Error(f"secateur: the scope is {scope!r}, not one of {', '.join(_BUDGETS)}")
+    arrays = weights if isinstance(weights, Sequence) else [weights]
+    if not arrays:
+        return []
+    pruner, model = _pruner_of(
+        arrays,
+        gradients if isinstance(gradients, Sequence) else [gradients] * len(arrays),
+        {_BUDGETS[scope]: sparsity, **rule},
+    )
+    plan = pruner.plan()
+    if masks is not None:
+        before = [masks] if isinstance(masks, Mask) else masks
+        if len(before) != len(arrays):
+            raise _native.Error(f"secateur: {len(arrays)} arrays have {len(before)} masks")
+        for (name, _, _, masked, *_), mask in zip(plan, before, strict=True):
+            if masked:
+                pruner.set_mask(name, mask._bits)
+    pruner.tighten(model, 1)
+    found = [
+        Mask(pruner.mask_of(name)) if masked else Mask.from_bytes(b"", shape)
+        for name, _, shape, masked, *_ in plan
+    ]
+    return found if isinstance(weights, Sequence) else found[0]
+
+
+@overload
+def allocate(
+    weights: Array,
+    sparsity: float | str | None = None,
+    *,
+    scope: Scope = "tensor",
+    gradients: Array | None = None,
+    **rule: object,
+) -> Mask: ...
+@overload
+def allocate(
+    weights: Sequence[Array],
+    sparsity: float | str | None = None,
+    *,
+    scope: Scope = "tensor",
+    gradients: Sequence[Array] | None = None,
+    **rule: object,
+) -> list[Mask]: ...
+def allocate(
+    weights: Array | Sequence[Array],
+    sparsity: float | str | None = None,
+    *,
+    scope: Scope = "tensor",
+    gradients: Array | Sequence[Array] | None = None,
+    **rule: object,
+) -> Mask | list[Mask]:
+    """The mask of an array, or those of a list. `rule` takes the keys of a recipe's rule, such as
+    `by="l1"` or `pattern="2:4"`. The weights are only read."""
+    return _select(weights, gradients, None, sparsity, scope, rule)
+
+
+@overload
+def tighten(
+    weights: Array,
+    masks: Mask,
+    sparsity: float | str | None = None,
+    *,
+    scope: Scope = "tensor",
+    gradients: Array | None = None,
+    **rule: object,
+) -> Mask: ...
+@overload
+def tighten(
+    weights: Sequence[Array],
+    masks: Sequence[Mask],
+    sparsity: float | str | None = None,
+    *,
+    scope: Scope = "tensor",
+    gradients: Sequence[Array] | None = None,
+    **rule: object,
+) -> list[Mask]: ...
+def tighten(
+    weights: Array | Sequence[Array],
+    masks: Mask | Sequence[Mask],
+    sparsity: float | str | None = None,
+    *,
+    scope: Scope = "tensor",
+    gradients: Array | Sequence[Array] | None = None,
+    **rule: object,
+) -> Mask | list[Mask]:
+    """As `allocate`, but what `masks` prune stays pruned. It returns new masks."""
+    return _select(weights, gradients, masks, sparsity, scope, rule)
+
+
+def fake_quantize(array: ArrayT, *, out: ArrayT | None = None, **grid: object) -> ArrayT:
+    """The array rounded to a grid, with scales from its own values. `grid` takes the keys of a
+    recipe's `quantize`, such as `bits=4, per="group:128"`. `out` may be the array itself. The
+    result carries no gradient."""
+    pruner, _ = _pruner_of([array], [None], {"quantize": grid})
+    result = empty_like(array) if out is None else out
+    pruner.fake_quantize("0", False, True, export(array), export(result), None)
+    mark_written(result)
+    return result
+
+
+def convert(array: Array, **grid: object) -> Quantized:
+    """The codes of the values that `fake_quantize` gives."""
+    pruner, model = _pruner_of([array], [None], {"quantize": grid})
+    packed = pruner.convert(model)
+    if not packed:
+        raise _native.Error("secateur: an empty array has no range to convert by")
+    return Quantized(packed["0"])

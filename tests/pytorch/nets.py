@@ -1,0 +1,71 @@
+"""Small networks, and a task that they learn in a few steps."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+def conv_net():
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * 16, 50),
+        nn.ReLU(),
+        nn.Linear(50, 4),
+    )
+
+
+def pictures(seed, count=32, device="cpu"):
+    """Four fixed patterns under noise."""
+    patterns = torch.randn(4, 1, 8, 8, generator=torch.Generator().manual_seed(99))
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(4, (count,), generator=generator)
+    images = patterns[labels] + torch.randn(count, 1, 8, 8, generator=generator)
+    return images.to(device), labels.to(device)
+
+
+def device_of(model):
+    return next(model.parameters()).device
+
+
+def loss_on(model, seed):
+    images, labels = pictures(seed, device=device_of(model))
+    return functional.cross_entropy(model(images), labels)
+
+
+def train(model, optimizer, steps, first=0):
+    model.train()
+    for step in range(first, first + steps):
+        optimizer.zero_grad()
+        loss_on(model, step).backward()
+        optimizer.step()
+
+
+def accuracy(model):
+    images, labels = pictures(12345, 256, device_of(model))
+    with torch.no_grad():
+        return (model.eval()(images).argmax(1) == labels).float().mean().item()
+
+
+def copy_of(model):
+    return {name: tensor.detach().clone() for name, tensor in model.state_dict().items()}
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0, check_device=False, check_stride=False)
+
+
+def keep_of(pruner):
+    return {name: torch.from_numpy(mask.numpy()) for name, mask in pruner.masks().items()}
+
+
+def assert_masked(pruner):
+    """The pruned weights are zero, and some are pruned."""
+    keep, state = keep_of(pruner), pruner.model.state_dict()
+    assert any(not flags.all() for flags in keep.values())
+    for name, flags in keep.items():
+        assert not state[name].cpu()[~flags].any(), name

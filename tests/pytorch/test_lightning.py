@@ -1,0 +1,133 @@
+"""The callbacks in real runs of Lightning's trainer."""
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from nets import accuracy, assert_masked, assert_same, conv_net, copy_of, keep_of, pictures
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+import secateur
+from secateur.lightning import PruningCallback, QuantizationCallback
+
+LOTTERY = [{"prune_iterations": 3, "sparsity": 0.8, "op_types": ["default"]}]
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.net = conv_net()
+
+    def training_step(self, batch):
+        return functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch):
+        self.log("loss", self.training_step(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 3e-3)
+
+
+def fit(module, callbacks, epochs, device, ckpt_path=None, **options):
+    trainer = lightning.Trainer(
+        accelerator=device.type,
+        devices=1,
+        max_epochs=epochs,
+        callbacks=callbacks,
+        logger=False,
+        enable_checkpointing=any(isinstance(one, ModelCheckpoint) for one in callbacks),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+    loader = DataLoader(TensorDataset(*pictures(0, 128)), 32)
+    trainer.fit(module, loader, loader, ckpt_path=ckpt_path)
+    return trainer
+
+
+def test_each_lottery_round_starts_from_the_originals_under_the_mask(device):
+    module = Classifier()
+    original = copy_of(module.net)
+    callback = PruningCallback(LOTTERY, rewind=0)
+    seen = {}
+
+    def record(layer, inputs, output):
+        if layer.training and module.current_epoch not in seen:
+            keep = keep_of(callback.pruner)["net.3.weight"].to(device)
+            weight, bias = (original[name].to(device) for name in ("3.weight", "3.bias"))
+            assert_same(output, functional.conv2d(inputs[0], weight * keep, bias, 2, 1))
+            seen[module.current_epoch] = 1 - keep.float().mean().item()
+
+    module.net[3].register_forward_hook(record)
+    fit(module, [callback], 4, device)
+    assert list(seen.values()) == pytest.approx([1 - 0.2 ** (i / 3) for i in range(4)], abs=1e-3)
+    assert len(callback.reports) == 3
+    assert_masked(callback.pruner)
+
+
+@pytest.mark.parametrize("interval", ["epoch", "step"])
+@pytest.mark.parametrize(
+    "when", [{"save_on_train_epoch_end": True}, {"save_on_train_epoch_end": False}]
+)
+def test_a_run_resumed_from_lightnings_checkpoint_ends_as_the_unbroken_one(
+    interval, when, device, tmp_path
+):
+    def callbacks():
+        schedule = {"curve": "agp", "end": 3 if interval == "epoch" else 11}
+        schedule["every"] = 1 if interval == "epoch" else 3
+        pruning = PruningCallback(
+            LOTTERY, by="taylor", schedule=schedule, interval=interval, rewind=2
+        )
+        return [pruning, QuantizationCallback(freeze_at=3)]
+
+    unbroken = Classifier()
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, **when)
+    fit(unbroken, [*callbacks(), saver], 4, device)
+    resumed, own = Classifier(seed=1), callbacks()
+    fit(resumed, own, 4, device, tmp_path / "epoch=1.ckpt")
+    assert own[0].pruner.is_finished
+    assert_masked(own[0].pruner)
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+
+
+def test_a_schedule_that_training_cuts_short_is_a_warning():
+    with pytest.warns(UserWarning, match="short of its target"):
+        fit(Classifier(), [PruningCallback(LOTTERY)], 3, torch.device("cpu"))
+
+
+def ranges_of(callback):
+    found = callback.pruner.activation_params()
+    return {name: (one.scales, one.zero_points) for name, one in found.items()}
+
+
+@pytest.mark.parametrize("same_callback", [True, False])
+def test_fitting_twice_resumes_qat_and_converting_between_changes_nothing(same_callback, device):
+    ends = []
+    for converts in (False, True):
+        module, callback = Classifier(), QuantizationCallback()
+        fit(module, [callback], 2, device)
+        ranges = ranges_of(callback)
+        assert len(ranges) == 4
+        if converts:
+            packed = callback.pruner.convert()["net.8.weight"]
+            weight = module.net[8].weight
+            step = (packed.dequantize(torch.empty_like(weight)) - weight).abs().max()
+            assert 0 < step < 0.01
+
+        class AtStart(lightning.Callback):
+            def on_train_start(self, trainer, module, expected=ranges):
+                assert_same(ranges_of(trainer.callbacks[0]), expected)
+
+        callback = callback if same_callback else QuantizationCallback()
+        before = copy_of(module)
+        fit(module, [callback, AtStart()], 2, device)
+        assert len(secateur.Pruner.of(module)) == 1
+        assert not torch.equal(before["net.8.weight"], module.net[8].weight)
+        assert ranges_of(callback)["net.8.weight"][0] > ranges["net.8.weight"][0]
+        ends.append((copy_of(module), ranges_of(callback)))
+    assert_same(*ends)
+    assert accuracy(module.net) > 0.95
