@@ -14,30 +14,36 @@ namespace cli {
 namespace {
 
 /// A file does not say what its tensors are, so this goes by rank and by the usual names.
-sec::layer_kind guess_kind(const stored_tensor& tensor) {
+sec::layer_kind guess_kind(const stored_tensor& tensor, bool has_bias) {
   if (tensor.shape.size() > 2) {
     return tensor.shape.size() <= 5 ? sec::layer_kind::convolution : sec::layer_kind::other;
   }
-  return matches_any({"*embed*.weight", "*wte.weight", "*wpe.weight"}, tensor.name)
+  return !has_bias && matches_any({"*embed*.weight", "*wte.weight", "*wpe.weight"}, tensor.name)
              ? sec::layer_kind::embedding
              : sec::layer_kind::linear;
+}
+
+/// A tensor that is no weight. Scales become a vector, which a rule selects only by its full name.
+sec::any_tensor bystander(const stored_tensor& tensor) {
+  if (const auto type = tensor.floating_dtype(); type && tensor.shape.size() > 1) {
+    return flat_view(tensor.bytes, *type);
+  }
+  return tensor.type() && tensor.shape.size() <= sec::max_rank
+             ? tensor.tensor()
+             : sec::any_tensor(sec::host{}, tensor.bytes.data(), sec::storage_type::uint8,
+                               {tensor.bytes.size()});
 }
 
 sec::model describe_model(const safetensors_model& file, const safetensors_model* gradients) {
   sec::model result;
   for (const stored_tensor& tensor : file.tensors()) {
     if (!is_weight(file, tensor)) {
-      // As a vector, which a rule selects only by its full name.
-      const auto type = tensor.floating_dtype();
-      result.add(tensor.name,
-                 type ? sec::any_tensor(tensor.shape.empty() ? tensor.view()
-                                                             : flat_view(tensor.bytes, *type))
-                      : sec::any_tensor(sec::host{}, tensor.bytes.data(), sec::storage_type::uint8,
-                                        {tensor.bytes.size()}));
+      result.add(tensor.name, bystander(tensor));
     } else {
       const stored_tensor* const bias = sibling_bias(file, tensor);
-      result.add(tensor.name, view_of(tensor),
-                 {.kind = guess_kind(tensor), .bias = bias != nullptr ? bias->name : ""});
+      result.add(
+          tensor.name, view_of(tensor),
+          {.kind = guess_kind(tensor, bias != nullptr), .bias = bias != nullptr ? bias->name : ""});
     }
     const stored_tensor* const gradient =
         gradients != nullptr ? gradients->find(tensor.name) : nullptr;

@@ -1,5 +1,7 @@
 // What only the emulator can see or cause: which calls reach the runtime, and their failure.
 
+#include <secateur/io/checkpoint.hpp>
+
 #include "emulator/machine.hpp"
 #include "gpu/fixtures.hpp"
 
@@ -48,9 +50,9 @@ TEST_CASE("global selection launches as many kernels for 200 tensors as for 2") 
 
 TEST_CASE("a pruner masks 300 tensors in one launch, with no wait") {
   sec::gpu ex;
-  model net(ex, 300, 10);
+  std::vector<tensor> weights(300, gaussian(1, {2, 5}));
   sec::model tensors;
-  for (tensor& w : net.weights) {
+  for (tensor& w : weights) {
     tensors.add(std::to_string(tensors.tensors().size()), w.view());
   }
   sec::pruner pruning(ex, tensors, {{{.budget = sec::global{0.5}}}});
@@ -59,6 +61,25 @@ TEST_CASE("a pruner masks 300 tensors in one launch, with no wait") {
   const emulator::counters used = counted_in([&] { pruning.apply(ex, tensors); });
   CHECK((used.launches == 1 && used.waits == 0));
   ex.wait();
+}
+
+TEST_CASE("a checkpoint from a GPU that is missing says what to do, and automatic takes the host") {
+  std::string bytes;
+  {
+    sec::gpu ex{sec::device{1}};
+    tensor w = gaussian(1, {2, 2});
+    sec::model tensors;
+    tensors.add("w", w.view());
+    bytes = sec::io::checkpoint_writer().add(ex, tensors).bytes();
+  }
+  const sec::io::checkpoint saved(sec::io::safetensors_file::from_bytes(bytes));
+  emulator::machine() = {.devices = 1};
+  CHECK_ERROR("saved from cuda:1, but the devices present are cpu, cuda:0; give a placement",
+              saved.load_tensors());
+  emulator::machine() = {.has_driver = false};
+  const sec::snapshot loaded = saved.load_tensors({sec::io::placement::automatic()});
+  CHECK(loaded.view().at("w").values.location().is_host());
+  emulator::machine() = {};
 }
 
 /// Calls of each kind into outputs that exist.

@@ -29,6 +29,8 @@ TEST_CASE("state that was saved from one GPU trains on under every placement") {
   {
     sec::gpu ex{origin};
     trainer net(1);
+    float count = 1;
+    net.model.at("fc").state.emplace("step", sec::tensor_view{&count, {}});
     sec::pruner pruning(ex, net.model, busy_recipe(R"({"curve": "agp", "rounds": 3})"));
     net.step(ex, pruning);
     sec::io::save_checkpoint(ex, net.model, pruning, here / "f");
@@ -38,8 +40,8 @@ TEST_CASE("state that was saved from one GPU trains on under every placement") {
   CHECK(saved.saved_from("generator").is_host());
 
   std::string expected;
-  const auto check = [&](const placement& where, const sec::gpu_set& gpus, sec::location wanted) {
-    const sec::io::load_options options{where, gpus};
+  const auto check = [&](const placement& where, sec::location wanted) {
+    const sec::io::load_options options{where};
     sec::snapshot loaded = saved.load_tensors(options);
     sec::pruner pruning = saved.load_pruner(options);
     const sec::model tensors = loaded.view();
@@ -48,6 +50,7 @@ TEST_CASE("state that was saved from one GPU trains on under every placement") {
     CHECK(tensors.at("fc").state.at("momentum").location() == wanted);
     CHECK(tensors.at("tied").values.data() == tensors.at("head").values.data());
     CHECK(tensors.at("generator").values.location().is_host());
+    CHECK(tensors.at("fc").state.at("step").location().is_host());
     std::string found;
     if (wanted.is_host()) {
       found = train_on(host_executor(), tensors, pruning);
@@ -58,18 +61,15 @@ TEST_CASE("state that was saved from one GPU trains on under every placement") {
     expected = expected.empty() ? found : expected;
     CHECK((found == expected));
   };
-  const sec::gpu_set all = sec::all_gpus();
   const sec::device first{0};
-  check({}, all, origin);
-  check(placement::mapped({std::pair<sec::location, sec::location>(origin, first)}), all, first);
-  check(first, all, first);
-  check(sec::device{last}, all, sec::device{last});
-  check(placement::automatic(), all, first);
-  check(placement::automatic(), {}, sec::host{});
-  check(sec::host{}, all, sec::host{});
-  CHECK_ERROR("but the devices present are cpu; give a placement", saved.load_pruner());
+  check({}, origin);
+  check(placement::mapped({std::pair<sec::location, sec::location>(origin, first)}), first);
+  check(first, first);
+  check(sec::device{last}, sec::device{last});
+  check(placement::automatic(), first);
+  check(sec::host{}, sec::host{});
   CHECK_ERROR("it is to go to cuda:99, but the devices present are cpu, cuda:0",
-              saved.load_tensors(sec::io::load_options{sec::device{99}, all}));
+              saved.load_tensors(sec::io::load_options{sec::device{99}}));
 }
 
 TEST_CASE("a pruner's state follows the weights, and weights elsewhere are an error") {
@@ -78,7 +78,7 @@ TEST_CASE("a pruner's state follows the weights, and weights elsewhere are an er
   on_cpu.add("w", sec::tensor_view{values, {2, 2}});
   sec::pruner pruning(
       host_executor(), on_cpu,
-      recipe_of(rule_of(sec::sparsity{0.75}), sec::schedule{sec::curve::linear, 3}));
+      recipe_of(rule_of(sec::sparsity{0.75}), sec::schedule::rounds(sec::curve::linear, 3)));
   pruning.set_rewind_point(host_executor(), on_cpu);
   pruning.step(host_executor(), on_cpu);
 

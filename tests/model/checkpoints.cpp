@@ -104,7 +104,8 @@ TEST_CASE("a checkpoint that does not fit the model is refused by name, and noth
   });
   refuses("has no state \"variance\"",
           [](trainer&, auto& head) { head.state.emplace("variance", head.values); });
-  refuses("restore without optimizer state", [](trainer&, auto& head) { head.state.clear(); });
+  refuses("optimizer_state off", [](trainer&, auto& head) { head.state.clear(); });
+  refuses("they are apart", [](trainer&, auto& head) { head.state.at("momentum") = head.values; });
   refuses("has no tensor \"new\"", [](trainer& net, auto&) { net.add("new", {1}, {1}); });
 
   network part;
@@ -124,8 +125,16 @@ TEST_CASE("a saved recipe finds the caller's own criterion in the table") {
   io::save_checkpoint(ex, net.model, sec::pruner(ex, net.model, given), here / "f");
   const io::checkpoint saved(here / "f");
   CHECK_ERROR("rule 1: there is no criterion \"signed\"", saved.resume(ex, net.model));
-  saved.resume(ex, net.model, own).step(ex, net.model);
+  saved.resume(ex, net.model, {.criteria = own}).step(ex, net.model);
   CHECK(net.read(ex, "w") == numbers{0, 3, 0, 1});
+
+  sec::recipe twice = given;
+  twice.rules.push_back(rule_of(
+      sec::sparsity{0.5}, sec::make_criterion<executor>(
+                              "signed", [](const auto& in) { return sec::level{in.weight}; })));
+  CHECK_ERROR("another criterion is called \"signed\"", sec::plan_for(net.model, twice));
+  CHECK_ERROR("has tensor \"w\" already",
+              io::checkpoint_writer().add(ex, net.model).add(ex, net.model));
 }
 
 TEST_CASE("the scales of every grid come back bit for bit, however extreme") {

@@ -67,6 +67,17 @@ TEST_CASE("a bias goes with its channel, unless a later rule excludes it") {
   }
 }
 
+TEST_CASE("a channel that a follower has lost goes from the tensors that it follows") {
+  executor ex;
+  network net;
+  net.add("w", {1, 2, 3}, {3, 1}, layer_of(sec::layer_kind::linear, 1, "b"));
+  net.add("b", {1, 1, 0}, {3});
+  sec::pruner pruning(ex, net.model, recipe_of(rule_of(sec::prune_count{1}, "l1")));
+  pruning.set_mask(ex, "b", sec::to_mask(ex, net.memory.at("b").view()));
+  pruning.next_round(ex, net.model);
+  CHECK(net.read(ex, "w") == numbers{1, 2, 0});
+}
+
 TEST_CASE("a shared weight has one mask, and is counted once") {
   executor ex;
   network net;
@@ -305,7 +316,21 @@ TEST_CASE("channels under every constraint at once are those that brute force fi
     const sec::budget_report report = pruning.next_round(ex, net.model).budgets.at(0);
     CHECK(report.target == k);
     CHECK(report.reached == nearest->first);
+    ex.wait();
     exact += report.reached == k ? 1 : 0;
+    // A schedule gets there too, whatever the scores do on the way.
+    given.schedule = sec::schedule::rounds(sec::curve::agp, 4);
+    sec::pruner gradual(ex, net.model, given);
+    std::int64_t reached = 0;
+    while (!gradual.is_finished()) {
+      for (auto& [name, values] : net.memory) {
+        values.set(source.between(0, values.size() - 1), 20 * source.uniform());
+      }
+      reached = gradual.next_round(ex, net.model).budgets.at(0).reached;
+      ex.wait();
+    }
+    CHECK(reached == nearest->first);
+
     double cost = 0;
     int count = 0;
     for (std::size_t s = 0; s < sets.size(); ++s) {
@@ -385,7 +410,7 @@ TEST_CASE("rounds keep every constraint, revive nothing and end at the target") 
     all.min_sparsity = 0.375;
     all.max_sparsity = 0.75;
     all.multiple_of = by_channels ? 4 : 1;
-    sec::pruner pruning(ex, net.model, recipe_of(all, sec::schedule{sec::curve::agp, 5}));
+    sec::pruner pruning(ex, net.model, recipe_of(all, sec::schedule::rounds(sec::curve::agp, 5)));
     std::vector<std::string> before(3, std::string(64, '1'));
     for (int round = 1; round <= 5; ++round) {
       for (const std::string& name : names) {

@@ -56,7 +56,7 @@ TEST_CASE("globs match as fnmatch's do") {
     std::string glob;
     std::string name;
     for (auto length = source.between(0, 5); length > 0; --length) {
-      glob += source.pick({"a", "b", ".", "*", "*", "?", "[ab]", "[!a]", "[a-c]", "[]a]"});
+      glob += source.pick({"a", "b", ".", "*", "*", "?", "[ab]", "[!a]", "[^b]", "[a-c]", "[]a]"});
       name += source.pick({"a", "b", "c", ".", "ab", "", "]"});
     }
     REQUIRE_MESSAGE(
@@ -95,6 +95,9 @@ TEST_CASE("a rule that is wrong is an error that names it and the cause") {
       {R"({"prune_count": 9})", "of tensor \"head.weight\", but the most possible is 8"},
       {R"({"pattern": "2:4", "by": "l1"})", "cannot rank whole channels"},
       {R"({"pattern": "2:4", "min_kept": 1})", "go with sparsity, prune_count or global"},
+      {R"({"quantize": {"per": "channel:7"}})", "\"conv.weight\": shape [6, 2, 2] has no axis 7"},
+      {R"({"quantize": {"observer": "moving_average", "rate": 7}})", "rule 1: moving_average{7}"},
+      {R"({"sparsity": 0.5, "names": null})", "\"names\" is empty"},
       {R"({"pattern": "5:4"})", "must be N:M"},
       {R"({"exclude": true, "sparsity": 0.5})", "an exclusion takes no budget"},
       {R"({"names": "fc.weight"})", "it does nothing"},
@@ -114,6 +117,8 @@ TEST_CASE("a rule that is wrong is an error that names it and the cause") {
   const std::string norm = coupled(R"("conv.weight", "norm.weight")");
   CHECK_ERROR("must prune its output channels", net.with(R"({"sparsity": 0.5})", norm));
   CHECK_ERROR("rule 2 excludes it", net.with(l1 + R"(, {"names": "n*", "exclude": true})", norm));
+  CHECK_ERROR("rule 1 excludes it", net.with(R"({"names": "n*", "exclude": true}, )" + l1, norm));
+  CHECK_ERROR("no rule prunes any tensor of its coupling", net.with(R"({"quantize": {}})", norm));
   CHECK_ERROR("prune in different ways",
               net.with(l1 + R"(, {"names": "norm.weight", "by": "l1", "sparsity": 0.1})", norm));
   CHECK_ERROR("cannot have 4 groups",
@@ -196,7 +201,9 @@ TEST_CASE("after ten rounds the mask of 128 x 128 weights is still 2,048 bytes")
   executor ex;
   network net;
   net.add("w", numbers(std::size_t{128} * 128, 1), {128, 128});
-  sec::pruner pruning(ex, net.model, recipe_of(rule_of(sec::sparsity{0.9}), {sec::curve::agp, 10}));
+  sec::pruner pruning(
+      ex, net.model,
+      recipe_of(rule_of(sec::sparsity{0.9}), sec::schedule::rounds(sec::curve::agp, 10)));
   const std::uint8_t* const address = pruning.mask_of(ex, "w").view().data();
   CHECK(sec::run_rounds(ex, pruning, net.model, {}).rounds.size() == 10);
   CHECK(pruning.mask_of(ex, "w").view().byte_count() == 2048);

@@ -19,7 +19,8 @@ TEST_CASE("each curve has its formula's sparsity in each round, and ends at the 
     network net;
     random source(1);
     net.add("w", draw(source, distribution::gaussian, {10, 100}, sec::dtype::float32), {10, 100});
-    sec::pruner pruning(ex, net.model, recipe_of(rule_of(sec::sparsity{0.8001}), {shape, 4}));
+    sec::pruner pruning(ex, net.model,
+                        recipe_of(rule_of(sec::sparsity{0.8001}), sec::schedule::rounds(shape, 4)));
     std::vector<std::int64_t> found;
     while (!pruning.is_finished()) {
       found.push_back(pruning.next_round(ex, net.model).pruned);
@@ -44,10 +45,11 @@ TEST_CASE("a schedule by step prunes on its steps, and always on the last") {
     return found;
   };
   using at = std::map<std::int64_t, std::int64_t>;
-  CHECK(rounds({sec::curve::agp, 10, 0, 100}, sec::sparsity{0.5}) == at{{10, 4}});
-  CHECK(rounds({sec::curve::linear, 10, 2, 3}, sec::prune_count{8}) == at{{5, 3}, {8, 6}, {10, 8}});
-  CHECK(rounds({sec::curve::linear, 2, 0, 1, 0.5}, sec::per_row{1}) == at{{1, 6}, {2, 8}});
-  CHECK(rounds({sec::curve::linear, 2}, sec::n_of_m{2, 4}) == at{{1, 2}, {2, 4}});
+  CHECK(rounds({sec::curve::agp, 0, 10, 100}, sec::sparsity{0.5}) == at{{10, 4}});
+  CHECK(rounds({sec::curve::linear, 2, 10, 3}, sec::prune_count{8}) == at{{5, 3}, {8, 6}, {10, 8}});
+  CHECK(rounds({sec::curve::linear, 0, 2, 1, 0.5}, sec::per_row{1}) == at{{1, 6}, {2, 8}});
+  CHECK(rounds(sec::schedule::rounds(sec::curve::linear, 2), sec::n_of_m{2, 4}) ==
+        at{{1, 2}, {2, 4}});
 }
 
 TEST_CASE("pruned weights, gradients and momentum are exactly 0, wherever they have moved") {
@@ -135,7 +137,8 @@ TEST_CASE("Taylor sums cover the batches since the last round, and a bad batch a
     net.add(name, {1, 1, 1, 1}, {1, 4});
   }
   sec::pruner pruning(ex, net.model,
-                      recipe_of(rule_of(sec::sparsity{0.75}, "taylor"), {sec::curve::linear, 3}));
+                      recipe_of(rule_of(sec::sparsity{0.75}, "taylor"),
+                                sec::schedule::rounds(sec::curve::linear, 3)));
   CHECK_ERROR("tensor \"a\" has no gradient", pruning.step(ex, net.model));
   CHECK_ERROR("nothing to accumulate", pruning.accumulate(ex, net.model));
   const auto set_gradients = [&](const numbers& a, const numbers& b) {
@@ -160,6 +163,23 @@ TEST_CASE("Taylor sums cover the batches since the last round, and a bad batch a
   pruning.step(ex, net.model);
   CHECK(mask_text(ex, pruning, "a") == "1000");
   CHECK(mask_text(ex, pruning, "b") == "0100");
+}
+
+TEST_CASE("Taylor sums read pruned elements as 0, whatever is stored") {
+  for (const bool by_channels : {false, true}) {
+    executor ex;
+    network net;
+    net.add("w", {std::nan(""), 1, 2, 2}, {2, 2}).gradient =
+        net.own("g", tensor({1, 1, 1, 1}, {2, 2}));
+    sec::rule half = rule_of(sec::sparsity{0.5}, "taylor");
+    half.unit = by_channels ? sec::rule_unit{sec::output_channels{}} : sec::rule_unit{};
+    sec::pruner pruning(ex, net.model, recipe_of(half));
+    const tensor keep({0, 1, 1, 1}, {2, 2});
+    pruning.set_mask(ex, "w", sec::to_mask(ex, keep.view()));
+    pruning.accumulate(ex, net.model);
+    pruning.next_round(ex, net.model);
+    CHECK(net.read(ex, "w") == numbers{0, 0, 2, 2});
+  }
 }
 
 TEST_CASE("a rule can carry the caller's own criterion") {
@@ -236,7 +256,8 @@ TEST_CASE("re-initialising draws new survivors from the saved distribution, by i
   CHECK(drawn(1) != first);
   pruning.rewind(ex, net.model);
   pruning.set_rewind_point(ex, net.model);
-  CHECK(drawn(0) != first);  // the pruned weights of this point are zeros
+  const numbers late = drawn(0);  // from a point that has zeros
+  CHECK(std::count(late.begin(), late.end(), 0) == 200);
   CHECK(drawn(0) == drawn(0));
   CHECK(net.read(ex, "b") == numbers{1, 2, 3});
 }
@@ -246,8 +267,9 @@ TEST_CASE("driven rounds call back in order, and return the best with its state"
     executor ex;
     network net;
     net.add("w", {1, 2, 3, 4}, {1, 4});
-    sec::pruner pruning(ex, net.model,
-                        recipe_of(rule_of(sec::sparsity{0.75}), {sec::curve::linear, 3}));
+    sec::pruner pruning(
+        ex, net.model,
+        recipe_of(rule_of(sec::sparsity{0.75}), sec::schedule::rounds(sec::curve::linear, 3)));
     pruning.set_rewind_point(ex, net.model);
     std::string calls;
     std::vector<numbers> starts;
@@ -309,6 +331,11 @@ TEST_CASE("pruned weights stay 0 under QAT in either order, and converting chang
       CHECK(same_bits({evaluated[pruned], trained[pruned]}, {0, 0}));
     }
     CHECK(std::abs(trained[7] - 7) < 1e-5);
+    auto& state = pruning.weight_qat(ex, "w");
+    pruning.set_rewind_point(ex, net.model);
+    pruning.set_observing(false);
+    pruning.rewind(ex, net.model);
+    CHECK((&state == &pruning.weight_qat(ex, "w") && !state.is_observing()));
     CHECK_ERROR("no quantization of activations", pruning.activation_qat(ex, "w"));
   }
 }

@@ -45,5 +45,10 @@ SECATEUR_HD constexpr double from_key(std::int64_t key) {
   return bit_cast<double>(key < 0 ? -key | below_all_keys<std::int64_t> : key);
 }
 
+/// The same, and 0 for a unit that is pruned.
+SECATEUR_HD constexpr double score_of(std::int64_t key) {
+  return from_key(key == pruned_key<std::int64_t> ? 0 : key);
+}
+
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE

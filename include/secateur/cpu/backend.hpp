@@ -185,7 +185,7 @@ struct backend<cpu> {
   }
 
   /// Writes each unit's score to the element of `out` with the same row-major index. The
-  /// scores are those that a selection with these bits ranks by; a pruned unit's is unspecified.
+  /// scores are those that a selection with these bits ranks by; a pruned unit's is 0.
   template <class Field>
   static void write_scores(cpu& ex, const Field& field, const any_view<host>& out,
                            const selection_bits& bits = {}) {
@@ -197,9 +197,10 @@ struct backend<cpu> {
 
   /// Adds each unit's score to a contiguous view, or raises nan_error and adds nothing.
   template <class Field>
-  static void add_scores(cpu& ex, const Field& field, const any_view<host>& sums) {
+  static void add_scores(cpu& ex, const Field& field, const any_view<host>& sums,
+                         const selection_bits& bits = {}) {
     scratch_scope scratch(ex);
-    const auto& source = exact_scores(ex, scratch, field, sums.size());
+    const auto& source = exact_scores(ex, scratch, field, sums.size(), bits);
     report_nan(ex, &source, 1);
     if (sums.dtype() == dtype::float32) {
       update_from_scores<float>(ex, source, sums, [](const std::byte* old, double add) {
@@ -313,7 +314,7 @@ struct backend<cpu> {
         source.copy(ex.instructions(), first, count, keys);
         scatter<bits_of<T>>(out.writable_data(), out, first, count, [&](std::byte* target) {
           for (std::int64_t i = 0; i < count; ++i, target += sizeof(T)) {
-            store(target, static_cast<T>(update(target, from_key(keys[i]))));
+            store(target, static_cast<T>(update(target, score_of(keys[i]))));
           }
         });
       });

@@ -216,14 +216,15 @@ struct primitives {
   }
 
   template <class Field>
-  static void add_scores(gpu& ex, const Field& field, const any_view<device>& sums) {
-    with_source<std::int64_t>(
-        ex, field, selection_bits{.units = sums.size()}, [&]<class S>(const S& source) {
-          const operand out(ex, sums);
-          launch_each(ex, sums.size(), note_if_bad<score_is_nan<S>>{{source}, fault_sink(ex)});
-          commit_fault<nan_score>(ex, nan_at_index{});
-          launch_each(ex, sums.size(), store_score<S>{source, out, true});
-        });
+  static void add_scores(gpu& ex, const Field& field, const any_view<device>& sums,
+                         selection_bits bits = {}) {
+    bits.units = sums.size();
+    with_source<std::int64_t>(ex, field, bits, [&]<class S>(const S& source) {
+      const operand out(ex, sums);
+      launch_each(ex, sums.size(), note_if_bad<score_is_nan<S>>{{source}, fault_sink(ex)});
+      commit_fault<nan_score>(ex, nan_at_index{});
+      launch_each(ex, sums.size(), store_score<S>{source, out, true});
+    });
   }
 
   template <class Rule, class... Others>

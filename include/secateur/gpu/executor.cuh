@@ -5,8 +5,8 @@
 #include <memory>
 #include <memory_resource>
 
+#include "secateur/core/destination.hpp"
 #include "secateur/core/executor.hpp"
-#include "secateur/core/gpu_set.hpp"
 #include "secateur/core/scratch.hpp"
 #include "secateur/core/shape.hpp"
 #include "secateur/gpu/arena.cuh"
@@ -158,21 +158,24 @@ class gpu {
   std::unique_ptr<detail::gpu_state> state_;
 };
 
-/// This machine's GPUs: none, if it has no working driver.
-inline gpu_set all_gpus() {
+namespace detail {
+
+/// None, if there is no working driver.
+inline int count_gpus() {
   int count = 0;
   const cudaError_t result = cudaGetDeviceCount(&count);
-  detail::ignore_failure(result);
-  return detail::gpu_set_access::make(
-      result == cudaSuccess ? count : 0,
-      [](device which) -> std::shared_ptr<detail::device_memory> {
-        const auto context = std::make_shared<detail::gpu_context>(detail::require_gpu(which));
-        context->clear_fault(nullptr);
-        return context;
-      });
+  ignore_failure(result);
+  return result == cudaSuccess ? count : 0;
 }
 
-namespace detail {
+inline std::shared_ptr<device_memory> open_gpu(device which) {
+  const auto context = std::make_shared<gpu_context>(require_gpu(which));
+  context->clear_fault(nullptr);
+  return context;
+}
+
+// This makes no call to CUDA.
+inline const gpu_directory& listed_gpus = program_gpus = gpu_directory{count_gpus, open_gpu};
 
 template <>
 inline constexpr bool is_executor<gpu> = true;

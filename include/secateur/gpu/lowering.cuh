@@ -184,7 +184,7 @@ struct store_score {
   bool adds;
 
   SECATEUR_DEVICE void operator()(std::int64_t i) const {
-    const double score = from_key(source.key(i));
+    const double score = score_of(source.key(i));
     out.set(i, adds ? out.get<double>(i) + score : score);
   }
 };

@@ -12,8 +12,6 @@ namespace SECATEUR_NAMESPACE::io {
 
 struct load_options {
   io::placement placement = {};
-  /// `all_gpus()`, where there is CUDA.
-  gpu_set gpus = {};
   /// The caller's own criteria that the saved recipe names.
   criterion_table criteria = {};
 };
@@ -21,6 +19,13 @@ struct load_options {
 struct restore_options {
   /// If set, the model and the checkpoint must have the same state for each of the model's tensors.
   bool optimizer_state = true;
+};
+
+struct resume_options {
+  /// As in `restore_options`.
+  bool optimizer_state = true;
+  /// As in `load_options`.
+  criterion_table criteria = {};
 };
 
 /// A checkpoint, checked whole and memory-mapped. A damaged file or a newer version is an error.
@@ -41,7 +46,8 @@ class checkpoint {
   }
 
   /// The saved tensors and optimizer state, as read-only views of the file.
-  [[nodiscard]] const model& tensors() const { return model_.views; }
+  [[nodiscard]] const model& tensors() const& { return model_.views; }
+  void tensors() const&& = delete;
 
   /// Where a tensor, or its optimizer state with this key, was saved from.
   [[nodiscard]] location saved_from(const std::string& name,
@@ -55,7 +61,7 @@ class checkpoint {
   }
 
   /// Views of the file. Every name of a shared weight has the same one.
-  [[nodiscard]] named_masks masks() const {
+  [[nodiscard]] named_masks masks() const& {
     named_masks all = detail::stored_masks(file_);
     if (has_pruner()) {
       const auto planned =
@@ -68,6 +74,7 @@ class checkpoint {
     }
     return all;
   }
+  void masks() const&& = delete;
 
   /// What `set_text` gave.
   [[nodiscard]] std::optional<std::string> text(const std::string& key) const {
@@ -79,8 +86,7 @@ class checkpoint {
 
   /// Copies of the saved tensors, each in its place. Their `view()` is a model to train on.
   [[nodiscard]] snapshot load_tensors(const load_options& options = {}) const {
-    return about_file(
-        [&] { return detail::mover(options.placement, options.gpus).copy_of(model_); });
+    return about_file([&] { return detail::mover(options.placement).copy_of(model_); });
   }
 
   /// The saved pruner, in its place.
@@ -89,7 +95,7 @@ class checkpoint {
       detail::fail(file_.path().string(), " holds no pruner");
     }
     return about_file([&] {
-      detail::mover moves(options.placement, options.gpus);
+      detail::mover moves(options.placement);
       return detail::pruner_access::make(
           detail::pruner_reader(file_, pruner_).read(options.criteria, moves));
     });
@@ -108,12 +114,12 @@ class checkpoint {
   /// Restores a model, and returns the pruner with its state beside the weights: both or neither.
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE pruner resume(Executor& ex, const model& into,
-                                              const criterion_table& criteria = {}) const {
+                                              const resume_options& options = {}) const {
     detail::pruner_state state =
-        detail::pruner_access::state(load_pruner(load_options{host{}, gpu_set{}, criteria}));
+        detail::pruner_access::state(load_pruner(load_options{host{}, options.criteria}));
     detail::require_fitting(ex, *state.plan, into);
     detail::states_on(ex, state);
-    restore(ex, into);
+    restore(ex, into, restore_options{options.optimizer_state});
     return detail::pruner_access::make(std::move(state));
   }
 

@@ -80,18 +80,18 @@ struct stored_model {
 /// Carries out a placement.
 class mover {
  public:
-  mover(io::placement where, gpu_set gpus) : where_(std::move(where)), gpus_(gpus) {}
+  explicit mover(io::placement where) : where_(std::move(where)) {}
 
   /// Calls `use(destination)` for an entry that was saved from this place.
   template <class User>
   auto to_place_of(location saved, bool pinned, const User& use) {
-    const location chosen = pinned ? host{} : where_.of(saved, gpus_.size());
+    const location chosen = pinned ? host{} : where_.of(saved);
     if (chosen.is_host()) {
       host_destination home;
       return use(home);
     }
     if (!opened_.contains(chosen.gpu().ordinal)) {
-      opened_.emplace(chosen.gpu().ordinal, gpu_set_access::open(gpus_, chosen.gpu()));
+      opened_.emplace(chosen.gpu().ordinal, gpu_destination{program_gpus.open(chosen.gpu())});
     }
     return use(opened_.at(chosen.gpu().ordinal));
   }
@@ -99,7 +99,9 @@ class mover {
   snapshot copy_of(const stored_model& stored, bool on_host = false) {
     return snapshot_access::make(stored.views, [&](const model_part& part) {
       const location saved = stored.saved_from(part.tensor.name, part.state);
-      return to_place_of(saved, on_host || part.is_pinned(), [&](auto& place) {
+      const bool pinned = part.tensor.pinned_to_host ||
+                          stays_behind(saved, stored.saved_from(part.tensor.name, nullptr));
+      return to_place_of(saved, on_host || pinned, [&](auto& place) {
         return any_buffer(place.copy_of(part.values.data(), bytes_in(part.values)));
       });
     });
@@ -107,7 +109,6 @@ class mover {
 
  private:
   io::placement where_;
-  gpu_set gpus_;
   std::map<int, gpu_destination> opened_;
 };
 

@@ -49,7 +49,7 @@ struct checkpoint_content {
     view_set seen;
     for_each_part(given, [&](const model_part& part) {
       if (part.state == nullptr) {
-        list.emplace_back(layer_json(part.tensor))["pinned"] = part.is_pinned();
+        list.emplace_back(layer_json(part.tensor))["pinned"] = part.tensor.pinned_to_host;
       } else if (part.state->find('/') != std::string::npos) {
         fail("the key \"", *part.state, "\" of the state of ", named(part.tensor.name), " has a /");
       }
@@ -165,6 +165,11 @@ class checkpoint_writer {
   /// copied, so they must last, and stay as they are, until `save` returns.
   template <executor Executor>
   SECATEUR_INLINE checkpoint_writer& add(Executor& ex, const model& tensors) {
+    for (const auto& entry : model_) {
+      if (const model_tensor* const twice = tensors.find(entry["name"].get<std::string>())) {
+        detail::fail("the checkpoint has ", detail::named(twice->name), " already");
+      }
+    }
     detail::checkpoint_content more;
     const auto list = more.add_model("", tensors, ex.space(), [&](const detail::model_part& part) {
       if (part.values.location().is_host() && part.values.is_contiguous()) {

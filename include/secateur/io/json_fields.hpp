@@ -84,6 +84,8 @@ class json_fields {
     return found == object_.end() || found->is_null() ? nullptr : &*found;
   }
 
+  [[nodiscard]] bool has(const char* key) const { return object_.contains(key); }
+
   const nlohmann::json& at(const char* key) {
     const nlohmann::json* const found = find(key);
     if (found == nullptr) {
@@ -183,7 +185,8 @@ class json_fields {
   void refuse_others() const {
     for (const auto& item : object_.items()) {
       if (std::find(known_.begin(), known_.end(), item.key()) == known_.end()) {
-        fail("the key \"", item.key(), "\" is unknown here; the keys are ", listed(known_));
+        fail("the key \"", item.key(),
+             "\" is unknown, or does not go with the others; here the keys are ", listed(known_));
       }
     }
   }

@@ -6,11 +6,13 @@
 #include <utility>
 #include <vector>
 
+#include "secateur/core/destination.hpp"
 #include "secateur/io/spellings.hpp"
 
 namespace SECATEUR_NAMESPACE::io {
 
-/// Where the entries of a checkpoint go, other than those that are pinned to the host.
+/// Where the entries of a checkpoint go, other than those that are pinned to the host. A program
+/// has GPUs if any of its files includes gpu.cuh.
 class placement {
  public:
   /// Each where it was saved from.
@@ -34,7 +36,15 @@ class placement {
     return result;
   }
 
-  /// The place for an entry, on a machine with this many GPUs. An error if there is no such place.
+  /// The place for an entry. An error if there is no such place.
+  [[nodiscard]] location of(location saved) const {
+    const bool needs_gpus = automatic_ || !moves_.empty() || !everything_.value_or(saved).is_host();
+    return of(saved, needs_gpus && detail::program_gpus.count != nullptr
+                         ? detail::program_gpus.count()
+                         : 0);
+  }
+
+  /// The same on a machine with this many GPUs.
   [[nodiscard]] location of(location saved, int gpus) const {
     location chosen = saved;
     for (const auto& [from, to] : moves_) {
@@ -46,9 +56,11 @@ class placement {
       for (int ordinal = 0; ordinal < gpus; ++ordinal) {
         present += ", " + to_string(location(device{ordinal}));
       }
-      detail::fail(chosen == saved ? "it was saved from " : "it is to go to ", chosen,
-                   ", but the devices present are ", present,
-                   "; give a placement: one of those, a map of devices, or automatic");
+      detail::fail(
+          chosen == saved ? "it was saved from " : "it is to go to ", chosen,
+          ", but the devices present are ", present,
+          detail::program_gpus.count == nullptr ? " (the program was built without CUDA)" : "",
+          "; give a placement: one of those, a map of devices, or automatic");
     }
     return chosen;
   }

@@ -26,11 +26,11 @@ inline rule_unit read_unit(json_fields& fields, const char* key) {
     return {};
   }
   const std::string word = text->substr(0, text->find(':'));
-  std::vector<int> numbers;
+  std::vector<std::int64_t> numbers;
   bool valid = true;
   for (std::size_t at = word.size(); at < text->size() && valid;) {
     const std::size_t end = text->find(word == "block" ? 'x' : ':', at + 1);
-    const auto number = io::parse_number<int>(text->substr(at + 1, end - at - 1));
+    const auto number = io::parse_number<std::int64_t>(text->substr(at + 1, end - at - 1));
     valid = number.has_value();
     numbers.push_back(number.value_or(0));
     at = end;
@@ -43,7 +43,8 @@ inline rule_unit read_unit(json_fields& fields, const char* key) {
     return count == 0 ? rule_unit{output_channels{}} : channels{numbers[0]};
   }
   if (word == "group" && (count == 1 || count == 2)) {
-    return groups{numbers[0], count == 2 ? numbers[1] : 1};
+    return count == 1 ? rule_unit{input_groups{groups{numbers[0]}.size}}
+                      : groups{numbers[0], numbers[1]};
   }
   if (word == "block" && count >= 1 && count <= max_rank) {
     return blocks{shape(numbers)};
@@ -64,16 +65,21 @@ inline std::vector<std::string> read_names(const std::vector<const nlohmann::jso
 
 /// In a file an empty list looks like one that selects nothing, so it does not select all.
 inline std::vector<const nlohmann::json*> selector(json_fields& fields, const char* key) {
-  if (fields.find(key) != nullptr && fields.list(key).empty()) {
+  if (fields.list(key).empty() && fields.has(key)) {
     fail("\"", key, "\" is empty, so it matches nothing; leave it out to match all");
   }
   return fields.list(key);
 }
 
 inline any_grid read_grid(json_fields& fields) {
-  const auto scales = fields.choice("scale_dtype", dtype::float32).value_or(dtype::float32);
-  if (const auto format = fields.choice("format", float_format::nvfp4)) {
-    return float_grid{*format, scales};
+  // The command's spellings are taken too.
+  const std::vector<std::string> types{"float32", "float16", "bfloat16", "f32", "f16", "bf16"};
+  const auto scales = static_cast<dtype>((fields.choice("scale_dtype", types) + 2) % 3);
+  if (const auto format = fields.get<std::string>("format")) {
+    return float_grid{format == "fp8"
+                          ? float_format::fp8_e4m3
+                          : json_fields::as_choice("format", *format, float_format::nvfp4),
+                      scales};
   }
   int_grid grid;
   fields.read("bits", grid.bits);

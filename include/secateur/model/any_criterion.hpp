@@ -119,7 +119,8 @@ class any_criterion {
       known += detail::concat(i > 0 ? ", " : "", detail::built_in_names[i]);
     }
     if (kind_ == detail::built_in::none) {
-      detail::fail("there is no criterion \"", name, "\"; those built in are ", known);
+      detail::fail("there is no criterion \"", name, "\"; those built in are ", known,
+                   ", and one of your own needs a criterion_table");
     }
   }
   any_criterion(const char* name) : any_criterion(std::string_view(name)) {}
@@ -129,6 +130,8 @@ class any_criterion {
   [[nodiscard]] bool is_taylor() const {
     return kind_ == detail::built_in::taylor || kind_ == detail::built_in::taylor_square_of_sum;
   }
+
+  friend bool operator==(const any_criterion&, const any_criterion&) = default;
 
  private:
   friend struct detail::criterion_access;

@@ -20,8 +20,8 @@ struct qat_variant<Space, std::variant<Policies...>> {
 }  // namespace detail
 
 /// A `qat_state` whose policy is a run-time value. Its members are those of `qat_state`, and
-/// `visit` reaches the rest. Before the first `forward`, though, `evaluate` and `backward` take the
-/// input's own range, as they must when a model is validated before it is trained.
+/// `visit` reaches the rest. Until it has observed anything, though, it takes each
+/// input's own range, as it must when a model is validated before it is trained.
 template <memory_space Space = host>
 class any_qat_state {
  public:
@@ -51,6 +51,9 @@ class any_qat_state {
 
   template <executor Executor, class In, class Out>
   SECATEUR_INLINE void forward(Executor& ex, const In& in, const Out& out) {
+    if (!is_observing()) {
+      return evaluate(ex, in, out);
+    }
     visit([&](auto& state) { state.forward(ex, in, out); });
   }
   template <executor Executor, class In, class Out>

@@ -34,14 +34,19 @@ struct copy_element {
   std::uint64_t seed;  ///< Unless it is 0, each element comes from a random place.
 
   SECATEUR_HD void operator()(std::int64_t i) const {
-    const auto random = scramble(scramble(static_cast<std::uint64_t>(i)) + seed);
-    const auto place =
-        seed == 0 ? i
-                  : static_cast<std::int64_t>(random % static_cast<std::uint64_t>(source.size()));
-    const std::int64_t in = source.offset(place) * width;
-    const std::int64_t out = target.offset(i) * width;
-    for (std::int64_t byte = 0; byte < width; ++byte) {
-      to[out + byte] = from != nullptr ? from[in + byte] : std::byte{};
+    std::byte* const out = to + target.offset(i) * width;
+    std::uint64_t random = scramble(static_cast<std::uint64_t>(i));
+    // Zeros are as a rule weights that were pruned, so they are drawn again.
+    for (int draws = seed == 0 ? 1 : 256; draws > 0; --draws) {
+      random = scramble(random + seed);
+      const auto drawn =
+          static_cast<std::int64_t>(random % static_cast<std::uint64_t>(source.size()));
+      const std::int64_t in = source.offset(seed == 0 ? i : drawn) * width;
+      for (std::int64_t byte = 0; byte < width; ++byte) {
+        const std::byte value = from != nullptr ? from[in + byte] : std::byte{};
+        out[byte] = value;
+        draws = value != std::byte{} ? 0 : draws;
+      }
     }
   }
 };
@@ -145,8 +150,12 @@ std::vector<tensor_copy> plan_copies(Executor& ex, const model& from, const std:
     static_cast<void>(target.writable_data());
     require_distinct_elements(target);
     require_within_reach(ex, target);
-    if (written.first_like(target, copies.size()) == copies.size()) {
+    const std::size_t first = written.first_like(target, copies.size());
+    if (first == copies.size()) {
       copies.push_back({saved, target});
+    } else if (saved != nullptr && copies[first].from != nullptr &&
+               !is_same_view(*saved, *copies[first].from)) {
+      fail("it shares its memory with another tensor, but in ", source, " they are apart");
     }
   };
   for (const model_tensor& target : to.tensors()) {
@@ -169,7 +178,7 @@ std::vector<tensor_copy> plan_copies(Executor& ex, const model& from, const std:
     for (const auto& state : saved->state) {
       if (odd == odd_state::refuse && !target.state.contains(state.first)) {
         fail(source, " has the state \"", state.first, "\" for ", named(target.name),
-             ", but the model does not; add it, or restore without optimizer state");
+             ", but the model does not; add it, or turn the option optimizer_state off");
       }
     }
   }

@@ -9,7 +9,7 @@ namespace SECATEUR_NAMESPACE::detail {
 
 /// How much of the glob, which is not empty, one character uses up; 0 if it does not match.
 inline std::size_t match_character(std::string_view glob, char character) {
-  const std::size_t first = glob.starts_with("[!") ? 2 : 1;
+  const std::size_t first = glob.starts_with("[!") || glob.starts_with("[^") ? 2 : 1;
   const std::size_t close = glob[0] == '[' ? glob.find(']', first + 1) : std::string_view::npos;
   if (close == std::string_view::npos) {
     return glob[0] == '?' || glob[0] == character ? 1 : 0;
@@ -23,8 +23,8 @@ inline std::size_t match_character(std::string_view glob, char character) {
   return listed == (first == 1) ? close + 1 : 0;
 }
 
-/// Whether the glob is the name, or matches all of it: * any bytes, ? one, and [a-c] or [!a-c] one
-/// that is or is not listed.
+/// Whether the glob is the name, or matches all of it: * any bytes, ? one, and [a-c] one that is
+/// listed, or with ! or ^ first one that is not.
 inline bool matches_glob(std::string_view glob, std::string_view name) {
   if (glob == name) {
     return true;

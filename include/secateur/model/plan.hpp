@@ -122,7 +122,10 @@ class plan {
       return;
     }
     if (own.quantize) {
-      tensors[t].scaled_in = scales_of(*own.quantize, layer(t));
+      const unit per = scales_of(*own.quantize, layer(t));
+      static_cast<void>(tiling(tensors[t].shape, per));
+      check_observer(*own.quantize, per);
+      tensors[t].scaled_in = per;
     }
     if (!has_budget(own)) {
       return;
@@ -220,11 +223,11 @@ class plan {
     const rule& own = rule_of(t);
     const std::string pair = concat(named(tensors[t].name), " must lose the same channels as ",
                                     named(tensors[first].name), ", but ");
+    if (own.exclude && coupled_[t]) {
+      fail(pair, "rule ", tensors[t].rule.value_or(0) + 1, " excludes it");
+    }
     if (own.exclude && tensors[t].rule > tensors[first].rule) {
-      if (coupled_[t]) {
-        fail(pair, "rule ", tensors[t].rule.value_or(0) + 1, " excludes it");
-      }
-      return;
+      return;  // a bias
     }
     if (!is_scored(t) && (!tensors[t].is_floating || tensors[t].shape.rank() == 0)) {
       fail(pair, "it has no floating channels");
@@ -237,7 +240,8 @@ class plan {
     }
     const tiling laid = units(t);
     if (laid.grid().size() != set.units) {
-      fail(pair, "it has ", laid.grid().size(), " and that has ", set.units);
+      fail(pair, "it has ", laid.grid().size(), " and that has ", set.units,
+           "; if the kind is not ", layer(first).kind, ", state it in the recipe's layers");
     }
     (is_scored(t) ? set.scored : set.followers).push_back(t);
     add_groups(set, t);
@@ -302,6 +306,11 @@ class plan {
     }
     for (pool& one : pools) {
       set_target(one);
+    }
+    for (std::size_t t = 0; t < tensors.size(); ++t) {
+      if (coupled_[t] && !tensors[t].pruned_in && tensors[t].shape.size() > 0) {
+        fail(named(tensors[t].name), " is coupled, but no rule prunes any tensor of its coupling");
+      }
     }
   }
 

@@ -94,14 +94,15 @@ class pruner {
                                         snapshot_options options = {}) {
     detail::set_origin(ex, state_, tensors, options);
   }
-  /// Restores that copy, as `snapshot::restore` does, under today's masks. The step stays, and
-  /// Taylor sums are dropped.
+  /// Restores that copy, as `snapshot::restore` does, under today's masks. The step and the QAT
+  /// switches stay, and Taylor sums are dropped.
   template <executor Executor>
   SECATEUR_INLINE void rewind(Executor& ex, const model& tensors) {
     detail::rewind_state(ex, state_, tensors, {});
   }
   /// The lottery's control. As `rewind`, but each weight of a tensor with a budget is drawn at
-  /// random from that tensor's saved values, and so from its initialiser's distribution.
+  /// random from that tensor's saved values other than zeros, as its initialiser would have drawn
+  /// it.
   template <executor Executor>
   SECATEUR_INLINE void reinitialize(Executor& ex, const model& tensors, std::uint64_t seed) {
     detail::rewind_state(ex, state_, tensors, seed);
@@ -137,7 +138,7 @@ class pruner {
   }
 
   // These three are an error if the recipe gives the tensor no such state. They bring the state to
-  // the executor, and last until it moves again, is rewound or is assigned to.
+  // the executor, and last until it moves again or the pruner is assigned to.
 
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE const auto& mask_of(Executor& ex, std::string_view name) {

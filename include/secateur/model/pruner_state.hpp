@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "secateur/core/gpu_set.hpp"
+#include "secateur/core/destination.hpp"
 #include "secateur/model/any_qat_state.hpp"
 #include "secateur/model/plan.hpp"
 #include "secateur/model/snapshot.hpp"

@@ -16,10 +16,15 @@ namespace SECATEUR_NAMESPACE {
 /// One unit for each output channel, wherever the tensor's `layer_kind` puts them.
 struct output_channels {};
 
+/// Runs of `size` neighbours along the input axis, wherever the kind puts that.
+struct input_groups {
+  std::int64_t size = 1;
+};
+
 /// A unit for tensors of any kind and rank. `blocks` have extent 1 on the axes that they leave out.
 /// The default is the usual unit of the criterion or grid.
-using rule_unit =
-    std::variant<std::monostate, elements, output_channels, channels, groups, blocks, whole_tensor>;
+using rule_unit = std::variant<std::monostate, elements, output_channels, channels, groups, blocks,
+                               whole_tensor, input_groups>;
 
 /// The default prunes nothing.
 using any_budget = std::variant<std::monostate, sparsity, prune_count, per_row, n_of_m, global>;

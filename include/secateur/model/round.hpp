@@ -250,7 +250,17 @@ class pruning_round {
     return std::max(least, target);
   }
 
-  /// Brings the scores of a set to the host. A channel is gone if any of its tensors has lost it.
+  /// A channel is gone if any of its tensors has lost it.
+  void add_losses(scored_units& sum, std::size_t t) {
+    if (const selection_bits& own = bits_[t]; own.kept_units != nullptr) {
+      std::vector<std::uint64_t> kept(word_count(own.units));
+      ops::read_bytes(ex_, own.kept_units, mask_bytes(own.units), kept.data());
+      for (std::int64_t u = 0; u < own.units; ++u) {
+        sum.pruned[u] = sum.pruned[u] || (kept[u / 64] >> u % 64 & 1U) == 0;
+      }
+    }
+  }
+
   void add_scores(scored_units& sum, std::size_t t, const ranker<Executor>& by,
                   const criterion_input<Space>& input, counting count) {
     const selection_bits& own = bits_[t];
@@ -259,15 +269,10 @@ class pruning_round {
     auto* const staged = scratch.template take<double>(own.units);
     by.write_scores(ex_, input, own, tensor_view{ex_.space(), staged, units.grid()});
     std::vector<double> scores(own.units);
-    std::vector<std::uint64_t> kept(word_count(own.units), ~std::uint64_t{0});
     ops::read_bytes(ex_, staged, scores.size() * sizeof(double), scores.data());
-    if (own.kept_units != nullptr) {
-      ops::read_bytes(ex_, own.kept_units, mask_bytes(own.units), kept.data());
-    }
+    add_losses(sum, t);
     for (std::int64_t u = 0; u < own.units; ++u) {
-      if ((kept[u / 64] >> u % 64 & 1U) == 0) {
-        sum.pruned[u] = true;
-      } else if (std::isnan(sum.scores[u] += scores[u])) {
+      if (!sum.pruned[u] && std::isnan(sum.scores[u] += scores[u])) {
         inputs_.raise_nan(t, u);
       }
       if (count == counting::weights) {
@@ -297,7 +302,7 @@ class pruning_round {
                        std::vector<std::int64_t>(one.count == counting::weights ? size : 0),
                        set.groups,
                        set.step,
-                       limits[sets.size()]};
+                       set.limits()};
       if (one.sets.size() == 1 && one.target < one.total && set.step > 1) {
         // Rounding to a multiple should not be what empties a tensor.
         sum.limits.most = std::min(sum.limits.most, set.units - set.step);
@@ -305,9 +310,14 @@ class pruning_round {
       for (const std::size_t t : set.scored) {
         add_scores(sum, t, by, *input++, one.count);
       }
+      for (const std::size_t t : set.followers) {
+        add_losses(sum, t);
+      }
       sets.push_back(std::move(sum));
     }
-    const std::int64_t reached = solve_units(sets, target);
+    const std::int64_t reached = target == one.target
+                                     ? solve_units(sets, target)
+                                     : solve_part_way(sets, one.target, limits, target);
     for (std::size_t s = 0; s < sets.size(); ++s) {
       const unit_set& set = one.sets[s];
       std::vector<std::uint64_t> kept(word_count(set.units));

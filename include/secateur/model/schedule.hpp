@@ -24,14 +24,19 @@ inline std::string to_string(curve shape) {
 }
 
 /// When to prune, and how far. Steps count from 1. A round falls every `every` steps after `begin`,
-/// and always at `end`, where it reaches the target. So `{curve::agp, 10}` is ten rounds.
+/// and always at `end`, where it reaches the target.
 struct schedule {
   secateur::curve curve = curve::one_shot;
-  std::int64_t end = 1;
   std::int64_t begin = 0;
+  std::int64_t end = 1;
   std::int64_t every = 1;
   /// s0. A lower target is reached in the first round.
   double initial = 0;
+
+  /// One round at each of the first `count` steps.
+  static constexpr schedule rounds(secateur::curve shape, std::int64_t count) {
+    return {shape, 0, count};
+  }
 
   void check() const {
     if (begin < 0 || end <= begin || every < 1) {

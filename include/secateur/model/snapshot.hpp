@@ -19,13 +19,21 @@ namespace detail {
 
 using any_buffer = std::variant<buffer<host>, buffer<device>>;
 
+/// State that is on the host beside a tensor on a GPU, as Adam's step count is, is there on
+/// purpose.
+inline bool stays_behind(location state, location tensor) {
+  return state.is_host() && !tensor.is_host();
+}
+
 /// One tensor of a model, or a piece of its optimizer state.
 struct model_part {
   const model_tensor& tensor;
   const std::string* state;  ///< Its key, or null.
   const any_tensor& values;
 
-  [[nodiscard]] bool is_pinned() const { return tensor.pinned_to_host; }
+  [[nodiscard]] bool is_pinned() const {
+    return tensor.pinned_to_host || stays_behind(values.location(), tensor.values.location());
+  }
 };
 
 template <class Visitor>
@@ -83,8 +91,9 @@ class snapshot {
   }
 
   /// Views of the copies, valid until the snapshot is assigned to or destroyed.
-  [[nodiscard]] model view() { return views_of(*this); }
-  [[nodiscard]] model view() const { return views_of(*this); }
+  [[nodiscard]] model view() & { return views_of(*this); }
+  [[nodiscard]] model view() const& { return views_of(*this); }
+  void view() const&& = delete;
 
   /// Writes the saved values into every tensor of a model, wherever it now is. Optimizer state that
   /// the snapshot lacks becomes zero, as in a new optimizer. A mismatch changes nothing.

@@ -12,6 +12,7 @@
 
 #include "secateur/model/glob.hpp"
 #include "secateur/model/recipe.hpp"
+#include "secateur/quant/observer.hpp"
 
 // Which rule each tensor gets, and where that rule's units lie in it.
 
@@ -69,7 +70,10 @@ inline std::string unit_text(const rule_unit& by) {
     return concat("channel:", along->axis);
   }
   if (const auto* runs = std::get_if<groups>(&by)) {
-    return concat("group:", runs->size, runs->axis == 1 ? "" : concat(":", runs->axis));
+    return concat("group:", runs->size, ":", runs->axis);
+  }
+  if (const auto* runs = std::get_if<input_groups>(&by)) {
+    return concat("group:", runs->size);
   }
   if (const auto* tiles = std::get_if<blocks>(&by)) {
     std::string text;
@@ -106,6 +110,8 @@ inline unit lay_over(const rule_unit& by, const tensor_plan& tensor) {
           std::vector<std::int64_t> extents(given.extents.begin(), given.extents.end());
           extents.resize(std::max<std::size_t>(extents.size(), tensor.shape.rank()), 1);
           return blocks{shape(extents)};
+        } else if constexpr (std::is_same_v<Unit, input_groups>) {
+          return groups{given.size, input_axis(tensor)};
         } else if constexpr (std::is_convertible_v<Unit, unit>) {
           return given;
         } else {
@@ -139,6 +145,11 @@ inline void check_layer(const tensor_plan& tensor) {
   if (tensor.groups < 1 || (tensor.groups > 1 && tensor.shape[0] % tensor.groups != 0)) {
     fail("shape ", tensor.shape, " cannot have ", tensor.groups, " groups");
   }
+}
+
+inline void check_observer(const quantization& given, const unit& per) {
+  std::visit([&](const auto& policy) { check_policy(policy, per); },
+             given.observer.value_or(min_max{}));
 }
 
 inline void check_rule(const rule& given) {
@@ -186,6 +197,8 @@ inline void check_rule(const rule& given) {
                  !stream->grid.standard_unit().spans_tensor())) {
     fail("activations change their shape, so they take one scale for the whole tensor");
   }
+  check_observer(given.quantize.value_or(quantization{}), whole_tensor{});
+  check_observer(given.quantize_activations.value_or(quantization{}), whole_tensor{});
 }
 
 /// The tensors that any of the globs matches, among those that `takes(tensor, by_full_name)`
@@ -250,17 +263,24 @@ inline std::vector<std::size_t> assign_rules(const recipe& given,
   for (std::size_t t = 0; t < tensors.size(); ++t) {
     selected_as[t] = t;
   }
+  std::map<std::string, const any_criterion*> criteria;
   for (std::size_t r = 0; r < given.rules.size(); ++r) {
     const rule& one = given.rules[r];
     const auto takes = [&](const tensor_plan& tensor, bool by_full_name) {
       return (one.exclude || is_weight(tensor, by_full_name)) &&
              (one.kinds.empty() || std::count(one.kinds.begin(), one.kinds.end(), tensor.kind) > 0);
     };
-    const auto found = about([r] { return concat("rule ", r + 1); },
-                             [&] {
-                               check_rule(one);
-                               return matching(one.names, tensors, takes);
-                             });
+    const auto found = about(
+        [r] { return concat("rule ", r + 1); },
+        [&] {
+          check_rule(one);
+          // Checkpoints, and pools, know a criterion by its name.
+          const any_criterion& first = *criteria.emplace(one.by.name(), &one.by).first->second;
+          if (first != one.by) {
+            fail("another criterion is called \"", first.name(), "\" too; give each its own name");
+          }
+          return matching(one.names, tensors, takes);
+        });
     for (const std::size_t t : found) {
       if (std::exchange(tensors[tensors[t].owner].rule, r) != r) {
         selected_as[tensors[t].owner] = t;

@@ -52,6 +52,7 @@ class masking {
             [&] {
               require_same_shape("it", part.shape(), "the mask", tensor.values.shape());
               jobs_.push_back({as_output(part.view(ex_.space())), owner});
+              backend<Executor>::require_reachable(ex_, jobs_.back().values);
             });
     };
     if (tensor.gradient && (only_gradients || tensor.gradient->is_writable())) {
@@ -139,7 +140,9 @@ void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
   std::vector<std::optional<taylor_accumulator<Space>>> first_sums(among.size());
   for (std::size_t i = 0; i < among.size(); ++i) {
     const tiling units = planned->units(among[i]);
-    bits.push_back({units.shape().size(), units.grid().size(), nullptr, nullptr, staged});
+    const std::uint64_t* const kept = states[among[i]].bits.value().view().words();
+    bits.push_back({units.shape().size(), units.grid().size(), kept,
+                    units.is_by_elements() ? kept : nullptr, staged});
     limits.push_back({0, units.grid().size()});
     staged += word_count(units.grid().size());
     if (!states[among[i]].sums) {
@@ -158,7 +161,7 @@ void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
     if (!sums) {
       sums = std::move(first_sums[i]);
     }
-    sums.value().update(ex, inputs[i].weight, inputs[i].gradient());
+    accumulator_access::update(ex, sums.value(), inputs[i].weight, inputs[i].gradient(), bits[i]);
   }
 }
 
@@ -168,6 +171,16 @@ void set_origin(Executor& ex, pruner_state& state, const model& tensors, snapsho
   host_destination home;
   state.origin = std::make_shared<const rewind_point>(rewind_point{
       std::move(copy), options.on_host, copy_states(home, states_on(ex, state), true)});
+}
+
+/// In place, so that references to it last, and with its switches as the caller last set them.
+template <class State>
+void rewind_qat(std::optional<State>& now, std::optional<State>& saved) {
+  if (now && saved) {
+    saved->set_observing(now->is_observing());
+    saved->set_quantizing(now->is_quantizing());
+    *now = std::move(*saved);
+  }
 }
 
 /// With a seed, each weight that a rule prunes is drawn from its tensor's saved values.
@@ -196,9 +209,10 @@ void rewind_state(Executor& ex, pruner_state& state, const model& tensors,
   run_copies(ex, copies);
   targets.run(states);
   for (std::size_t t = 0; t < states.size(); ++t) {
-    quantizers[t].bits = std::move(states[t].bits);
+    states[t].sums.reset();
+    rewind_qat(states[t].weights, quantizers[t].weights);
+    rewind_qat(states[t].activations, quantizers[t].activations);
   }
-  states = std::move(quantizers);
 }
 
 /// Calls `use(its QAT state or null, the weight under its mask)`.

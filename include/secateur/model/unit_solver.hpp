@@ -136,8 +136,10 @@ inline std::vector<bool> trade_bundles(const std::vector<unit_bundle>& bundles, 
 }
 
 /// Marks the units that go, and returns what they count for. A target in units is met as nearly as
-/// the sets allow, and one in weights by the shortest prefix that reaches it.
-inline std::int64_t solve_units(std::span<scored_units> sets, std::int64_t target) {
+/// the sets allow, or unless it is `final` by the longest prefix within it. One in weights is met
+/// by the shortest prefix that reaches it.
+inline std::int64_t solve_units(std::span<scored_units> sets, std::int64_t target,
+                                bool final = true) {
   std::vector<std::vector<std::int64_t>> orders;
   std::vector<std::int64_t> losses;
   std::vector<unit_bundle> bundles;
@@ -173,7 +175,8 @@ inline std::int64_t solve_units(std::span<scored_units> sets, std::int64_t targe
   }
   std::vector<bool> chosen(cut, true);
   if (cut > 0 && prefix > target && sets[0].weights.empty()) {
-    chosen = trade_bundles(bundles, cut - 1, target - (prefix - bundles[cut - 1].size));
+    chosen = final ? trade_bundles(bundles, cut - 1, target - (prefix - bundles[cut - 1].size))
+                   : std::vector<bool>(cut - 1, true);
   }
   for (std::size_t b = 0; b < chosen.size(); ++b) {
     losses[bundles[b].set] += chosen[b] ? sets[bundles[b].set].step : 0;
@@ -184,6 +187,19 @@ inline std::int64_t solve_units(std::span<scored_units> sets, std::int64_t targe
                     [&](std::int64_t u) { sets[s].pruned[u] = true; });
   }
   return reached;
+}
+
+/// A round on the way to `target`, under the floors of `limits`. Nothing is ever revived, so no set
+/// may lose more now than it would if this round were the last; that keeps the target within reach.
+inline std::int64_t solve_part_way(std::vector<scored_units>& sets, std::int64_t target,
+                                   std::span<const count_limits> limits, std::int64_t now) {
+  std::vector<scored_units> at_end = sets;
+  solve_units(at_end, target);
+  for (std::size_t s = 0; s < sets.size(); ++s) {
+    sets[s].limits = {limits[s].least,
+                      std::count(at_end[s].pruned.begin(), at_end[s].pruned.end(), true)};
+  }
+  return solve_units(sets, now, false);
 }
 
 }  // namespace SECATEUR_NAMESPACE::detail

@@ -58,6 +58,8 @@ taylor_field<Operands> make_taylor_field(const Operands& inputs, const tiling& u
   return summed_field<Operands, taylor_change, square>{inputs, units, {}};
 }
 
+struct accumulator_access;
+
 }  // namespace detail
 
 /// Taylor-FO scores summed over batches: one float for each element, or one double for each larger
@@ -157,6 +159,7 @@ class taylor_accumulator {
   }
 
  private:
+  friend struct detail::accumulator_access;
   template <memory_space>
   friend class taylor_accumulator;
 
@@ -198,6 +201,22 @@ class taylor_accumulator {
 template <executor Executor>
 taylor_accumulator(Executor&, const shape&, const unit& = {}, taylor_form = {})
     -> taylor_accumulator<typename Executor::space_type>;
+
+namespace detail {
+
+struct accumulator_access {
+  /// `update`, with the elements that `bits` has as pruned read as 0.
+  template <class Executor, class Space>
+  SECATEUR_INLINE static void update(Executor& ex, taylor_accumulator<Space>& to,
+                                     const any_view<Space>& weight, const any_view<Space>& gradient,
+                                     const selection_bits& bits) {
+    const auto field = make_taylor_field(make_operands(weight, gradient), to.units_, to.form_);
+    backend<Executor>::add_scores(ex, field, to.writable_sums(), bits);
+    ++to.batches_;
+  }
+};
+
+}  // namespace detail
 
 /// First-order Taylor importance from one gradient. A single element scores the square of
 /// |w * g|, with that product rounded to float unless an input is double.

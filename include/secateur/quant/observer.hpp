@@ -24,6 +24,24 @@ void require_compatible(const char* what, const Observer& own, const Other& othe
   }
 }
 
+template <class Policy>
+void check_policy(const Policy& policy, const unit& by) {
+  if constexpr (requires { policy.check(); }) {
+    policy.check();
+  }
+  if constexpr (!range_policy<Policy>) {
+    const int bins = policy.bins;
+    if (bins < 16 || bins > 16384 || !std::has_single_bit(static_cast<unsigned>(bins))) {
+      fail("bins is ", bins, " but must be a power of two from 16 to 16384");
+    }
+    if (!searches_values<Policy> && !by.spans_tensor()) {
+      fail(
+          "this observer needs a histogram, which only whole_tensor and channels have; "
+          "for groups and blocks use min_max, percentile or mse");
+    }
+  }
+}
+
 /// The unit when none is given.
 inline unit only_unit(const any_grid& grid) {
   if (!grid.standard_unit().spans_tensor()) {
@@ -245,20 +263,7 @@ class observer {
   }
 
   [[nodiscard]] std::size_t checked_bytes() const {
-    if constexpr (requires { policy_.check(); }) {
-      policy_.check();
-    }
-    if constexpr (!range_policy<Policy>) {
-      const int bins = policy_.bins;
-      if (bins < 16 || bins > 16384 || !std::has_single_bit(static_cast<unsigned>(bins))) {
-        detail::fail("bins is ", bins, " but must be a power of two from 16 to 16384");
-      }
-      if (!detail::searches_values<Policy> && !layout_.by.spans_tensor()) {
-        detail::fail(
-            "this observer needs a histogram, which only whole_tensor and channels have; "
-            "for groups and blocks use min_max, percentile or mse");
-      }
-    }
+    detail::check_policy(policy_, layout_.by);
     if (layout_.count() > std::int64_t{1} << 44) {
       detail::fail("an observer has at most 2^44 units, not ", layout_.count());
     }

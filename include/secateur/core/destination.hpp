@@ -56,37 +56,13 @@ struct backend<To> {
 
 }  // namespace SECATEUR_BASELINE
 
-struct gpu_set_access;
-
-}  // namespace detail
-
-/// The GPUs that state can be put on, as a value that any compiler can hold. The default has none;
-/// `all_gpus()`, in gpu.cuh, has the machine's.
-class gpu_set {
- public:
-  /// They are numbered from 0.
-  [[nodiscard]] int size() const { return size_; }
-
- private:
-  friend struct detail::gpu_set_access;
-
-  int size_ = 0;
-  std::shared_ptr<detail::device_memory> (*open_)(device) = nullptr;
+/// How code that has no CUDA reaches the GPUs. Including gpu.cuh anywhere in a program sets it.
+struct gpu_directory {
+  int (*count)() = nullptr;
+  std::shared_ptr<device_memory> (*open)(device) = nullptr;
 };
 
-namespace detail {
-
-struct gpu_set_access {
-  static gpu_set make(int size, std::shared_ptr<device_memory> (*open)(device)) {
-    gpu_set result;
-    result.size_ = size;
-    result.open_ = open;
-    return result;
-  }
-
-  /// The set must hold that GPU.
-  static gpu_destination open(const gpu_set& gpus, device which) { return {gpus.open_(which)}; }
-};
+inline constinit gpu_directory program_gpus;
 
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE
