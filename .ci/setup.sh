@@ -93,3 +93,13 @@ need_python() {
   "$python" -m pip install -q --root-user-action=ignore -r "$root/.ci/requirements.txt"
   cp "$root/.ci/requirements.txt" "$prefix"
 }
+
+# Takes a model's name on huggingface.co and one of its files, and sets $folder to their download.
+fetch() {
+  folder=${XDG_CACHE_HOME:-$HOME/.cache}/secateur/$1
+  [ -f "$folder/$2" ] && return 0
+  need curl curl ca-certificates '/etc/ssl/cert*'
+  echo "Downloading $1/$2" >&2
+  curl --fail --location --retry 2 --no-progress-meter --create-dirs --output "$folder/$2.part" \
+    "https://huggingface.co/$1/resolve/main/$2" && mv "$folder/$2.part" "$folder/$2"
+}

@@ -11,8 +11,9 @@ namespace bench {
 namespace {
 
 /// Half of a billion weights, in 300 tensors whose sizes differ tenfold and whose scales are
-/// log-normal with this spread. Each must lose from 30% to 70%.
-void add_limited(const std::string& name, float spread) {
+/// log-normal with this spread. Each must lose from 30% to 70%. `before` is the fraction of all
+/// that which an earlier round has done.
+void add_limited(const std::string& name, float spread, double before = 0) {
   using T = sec::bfloat16;
   add<T>(name, [=](sec::cpu& ex, const auto& time) {
     constexpr std::int64_t width = 4000;
@@ -34,7 +35,7 @@ void add_limited(const std::string& name, float spread) {
         {{.budget = sec::global{0.5}, .min_sparsity = 0.3, .max_sparsity = 0.7}}};
     std::optional<sec::pruner> pruning;
     time({read(w), [&] { pruning.value().tighten(ex, tensors); },
-          [&] { pruning.emplace(ex, tensors, half); }});
+          [&] { pruning.emplace(ex, tensors, half).tighten(ex, tensors, before); }});
   });
 }
 
@@ -57,6 +58,7 @@ void add_model_benchmarks() {
   add_limited("limits_billion_few_held", 0.25F);
   add_limited("limits_billion_half_held", 0.75F);
   add_limited("limits_billion_most_held", 4);
+  add_limited("limits_billion_later_round", 0.75F, 0.8);
   add_small_tensors();
 }
 

@@ -137,7 +137,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
             secateur.Pruner.load(path, model, make(model.parameters()))
         assert_same(model.state_dict(), before)
         assert secateur.Pruner.of(model) == ()
-    with pytest.raises(secateur.Error, match='differs from this one in "9.weight"'):
+    with pytest.raises(secateur.Error, match=r'differs from this one in "9\.weight"'):
         secateur.Pruner(wider, RECIPE).load_state_dict(pruner.state_dict())
     path.write_bytes(path.read_bytes()[:-1] + bytes([path.read_bytes()[-1] ^ 1]))
     with pytest.raises(secateur.Error, match="is damaged"):

@@ -95,7 +95,7 @@ def recipe_from(model: nn.Module, config_list: ConfigList) -> dict[str, Any]:
 
 def flatten_masks(masks: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """By the names of their tensors, from NNI's form or from a `state_dict` with `_mask` keys."""
-    flat = {}
+    flat: dict[str, torch.Tensor] = {}
     for name, entry in masks.items():
         if isinstance(entry, Mapping):
             flat |= {join(name, key): mask for key, mask in entry.items() if mask is not None}

@@ -159,7 +159,7 @@ class Pruner:
     @staticmethod
     def _written(slots: Mapping[str, Slot]) -> None:
         torch.autograd.graph.increment_version([slot.get() for slot in slots.values()])
-        torch.clear_autocast_cache()  # type: ignore[no-untyped-call]
+        torch.clear_autocast_cache()
 
     def step(self) -> RoundReport | None:
         """Counts a step of the schedule, prunes if a round falls on it, and applies the masks."""
@@ -270,7 +270,8 @@ class Pruner:
                 extent not in (1, own) for extent, own in zip(flags.shape, shape, strict=True)
             ):
                 raise Error(
-                    f'secateur: the mask has shape {list(flags.shape)} but "{name}" has shape {list(shape)}'
+                    f"secateur: the mask has shape {list(flags.shape)} "
+                    f'but "{name}" has shape {list(shape)}'
                 )
             if name in self._masked:
                 chosen[name] = Mask(flags.expand(shape))

@@ -9,7 +9,7 @@ import copy
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ class Quantizer:
         result, _ = _fake_quantize(
             given, self.handle, name, activations, layer.training, needs_gate
         )
-        return result.to(x.device)
+        return cast(Tensor, result).to(x.device)
 
 
 @torch.library.custom_op(

@@ -15,7 +15,7 @@ namespace detail {
 struct pruner_access;
 }
 
-/// What a recipe would do with each tensor of a model, or the error that a pruner would give for
+/// What a recipe would do with each tensor of a model, or the error that a pruner would find in
 /// it. It reads no weights.
 [[nodiscard]] inline std::vector<tensor_plan> plan_for(const model& tensors, const recipe& given) {
   return detail::plan(given, detail::describe(tensors)).tensors;

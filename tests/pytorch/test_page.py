@@ -1,0 +1,36 @@
+"""The code of the documentation runs."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from nets import conv_net, loss_on
+
+import secateur
+
+
+@pytest.fixture(scope="module")
+def page():
+    text = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
+    names = {"secateur": secateur}
+    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
+    return names
+
+
+def test_the_model_example(page, tmp_path):
+    model = conv_net()
+    losses = (loss_on(model, step) for step in range(22))
+    optimizer = torch.optim.Adam(model.parameters())
+    packed = page["prune_while_training"](model, optimizer, losses, tmp_path / "run")
+    codes = np.concatenate([one.codes for one in packed.values()])
+    assert (codes == 0).mean() == pytest.approx(0.8, abs=0.001)
+
+
+def test_the_other_examples(page):
+    assert len(page["lottery_callbacks"]()) == 2
+    w = np.random.default_rng(0).normal(size=(4, 64))
+    masks, rounded, codes = page["on_arrays"](w, [np.ones((2, 3)), np.zeros((2, 3))])
+    assert [mask.count_kept() for mask in masks] == [6, 0]
+    assert ((rounded == 0).mean(), codes.size) == (0.75, 128)
