@@ -62,17 +62,17 @@ inline nb::list describe_entries(const sec::io::checkpoint& self) {
   return all;
 }
 
-inline void bind_checkpoints(nb::module_& module) {
+inline void bind_checkpoints(nb::module_& scope) {
   using sec::io::checkpoint;
-  module.def("place", place);
-  module.def("save", save);
-  module.def("to_bytes", [](shared_pruner& self) {
+  scope.def("place", place);
+  scope.def("save", save);
+  scope.def("to_bytes", [](shared_pruner& self) {
     const std::string data = self.on(sec::location(), [](auto& /*ex*/, const sec::pruner& p) {
       return sec::io::checkpoint_writer().add(p).bytes();
     });
     return nb::bytes(data.data(), data.size());
   });
-  nb::class_<checkpoint>(module, "Checkpoint")
+  nb::class_<checkpoint>(scope, "Checkpoint")
       .def(nb::init<const std::filesystem::path&>(), nb::call_guard<nb::gil_scoped_release>())
       .def_static("from_bytes",
                   [](const nb::bytes& data) {

@@ -55,8 +55,8 @@ inline nb::bytes bytes_of(const any_mask& self) {
   });
 }
 
-inline void bind_mask(nb::module_& module) {
-  nb::class_<any_mask>(module, "Mask")
+inline void bind_mask(nb::module_& scope) {
+  nb::class_<any_mask>(scope, "Mask")
       .def_static("from_flags", mask_from_flags)
       .def_static("from_bytes", mask_from_bytes)
       .def("to_bytes", bytes_of)

@@ -2,35 +2,35 @@
 
 // One file, so that the kernels are built once. With a CUDA toolkit, nvcc compiles it.
 
-NB_MODULE(_native, module) {
+NB_MODULE(_native, scope) {
   using namespace native;
   nb::set_leak_warnings(false);  // a model that is alive at exit holds its pruner
-  const nb::exception<sec::error> error(module, "Error", PyExc_ValueError);
-  const nb::exception<sec::nan_error> nan_error(module, "NanError", error);
-  module.attr("has_cuda") = has_cuda;
-  module.def("start_executors", start_executors);
+  const nb::exception<sec::error> error(scope, "Error", PyExc_ValueError);
+  const nb::exception<sec::nan_error> nan_error(scope, "NanError", error);
+  scope.attr("has_cuda") = has_cuda;
+  scope.def("start_executors", start_executors);
   start_executors(0, false);
 
-  nb::enum_<sec::layer_kind>(module, "Kind")
+  nb::enum_<sec::layer_kind>(scope, "Kind")
       .value("other", sec::layer_kind::other)
       .value("linear", sec::layer_kind::linear)
       .value("convolution", sec::layer_kind::convolution)
       .value("transposed_convolution", sec::layer_kind::transposed_convolution)
       .value("embedding", sec::layer_kind::embedding);
-  nb::class_<held_model>(module, "Model")
+  nb::class_<held_model>(scope, "Model")
       .def(nb::init<>())
       .def("add", &held_model::add, nb::arg("name"), nb::arg("values"),
            nb::arg("kind") = sec::layer_kind::other, nb::arg("groups") = 1, nb::arg("bias") = "",
            nb::arg("gradient") = nb::none(), nb::arg("state") = nb::dict(),
            nb::arg("pinned") = false);
-  module.def("read_recipe", [](const std::filesystem::path& path) {
+  scope.def("read_recipe", [](const std::filesystem::path& path) {
     return sec::io::recipe_json(sec::io::read_recipe(path));
   });
-  module.def("normal_recipe", [](const std::string& json) {
+  scope.def("normal_recipe", [](const std::string& json) {
     return sec::io::recipe_json(sec::io::parse_recipe(json));
   });
-  bind_mask(module);
-  bind_results(module);
-  bind_pruner(module);
-  bind_checkpoints(module);
+  bind_mask(scope);
+  bind_results(scope);
+  bind_pruner(scope);
+  bind_checkpoints(scope);
 }

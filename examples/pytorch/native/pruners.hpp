@@ -141,21 +141,21 @@ inline nb::list describe_plan(shared_pruner& self) {
   return all;
 }
 
-inline void bind_results(nb::module_& module) {
-  nb::class_<sec::budget_report>(module, "BudgetReport")
+inline void bind_results(nb::module_& scope) {
+  nb::class_<sec::budget_report>(scope, "BudgetReport")
       .def_ro("rule", &sec::budget_report::rule)
       .def_ro("tensors", &sec::budget_report::tensors)
       .def_ro("total", &sec::budget_report::total)
       .def_ro("target", &sec::budget_report::target)
       .def_ro("reached", &sec::budget_report::reached);
-  nb::class_<sec::round_report>(module, "RoundReport")
+  nb::class_<sec::round_report>(scope, "RoundReport")
       .def_ro("step", &sec::round_report::step)
       .def_ro("budgets", &sec::round_report::budgets)
       .def_ro("weights", &sec::round_report::weights)
       .def_ro("pruned", &sec::round_report::pruned);
-  nb::class_<sec::quant_params<>>(module, "Params").def("describe", describe);
+  nb::class_<sec::quant_params<>>(scope, "Params").def("describe", describe);
   using packed = sec::quantized_tensor<>;
-  nb::class_<packed>(module, "Quantized")
+  nb::class_<packed>(scope, "Quantized")
       .def_prop_ro("shape", [](const packed& self) { return extents_of(self.shape()); })
       .def_prop_ro("codes", [](const packed& self) { return bytes_in(self.codes()); })
       .def_prop_ro("params", [](const packed& self) { return self.params(); })
@@ -166,11 +166,11 @@ inline void bind_results(nb::module_& module) {
       });
 }
 
-inline void bind_pruner(nb::module_& module) {
+inline void bind_pruner(nb::module_& scope) {
   using self_type = shared_pruner;
   using model = const held_model&;
   const auto read = [](auto get) { return [get](self_type& self) { return self.locked(get); }; };
-  nb::class_<self_type>(module, "Pruner")
+  nb::class_<self_type>(scope, "Pruner")
       .def_static("make", make_pruner)
       .def("copy", read([](sec::pruner& p) { return std::make_unique<self_type>(p); }))
       .def("plan", describe_plan)
