@@ -178,8 +178,10 @@ TEST_CASE("whenever the writer is killed, the old checkpoint or a new one opens"
   for (int i = 0; i < 40; ++i) {
     const pid_t writer = ::fork();
     REQUIRE(writer >= 0);
-    for (std::int32_t generation = latest + 1; writer == 0; ++generation) {
-      save(generation);
+    if (writer == 0) {
+      for (std::int32_t generation = latest + 1;; ++generation) {
+        save(generation);
+      }
     }
     std::this_thread::sleep_for(one_save * 3 * source.uniform());
     ::kill(writer, SIGKILL);

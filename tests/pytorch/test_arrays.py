@@ -148,5 +148,10 @@ def test_a_forked_child_can_prune():
 
 
 def test_numpy_alone_does_not_import_pytorch():
-    code = "import sys, numpy, secateur; secateur.allocate(numpy.ones(4), 0.5); "
+    """A daemon thread that is still at work does not spoil the exit either."""
+    code = (
+        "import sys, threading, time, numpy, secateur; w = numpy.ones(99999)\n"
+        "def work():\n while True: secateur.allocate(w, 0.5)\n"
+        "threading.Thread(target=work, daemon=True).start(); time.sleep(0.1); "
+    )
     subprocess.run([sys.executable, "-c", code + "sys.exit('torch' in sys.modules)"], check=True)

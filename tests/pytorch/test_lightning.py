@@ -3,7 +3,7 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from nets import accuracy, assert_masked, assert_same, conv_net, copy_of, keep_of, pictures
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
@@ -21,6 +21,11 @@ class Classifier(lightning.LightningModule):
         super().__init__()
         torch.manual_seed(seed)
         self.net = conv_net()
+        self.head = self.net.pop(8)
+
+    def setup(self, stage):
+        if len(self.net) == 8:  # a layer that arrives after the callbacks' own setup
+            self.net.append(self._modules.pop("head"))
 
     def training_step(self, batch):
         return functional.cross_entropy(self.net(batch[0]), batch[1])
@@ -71,7 +76,13 @@ def test_each_lottery_round_starts_from_the_originals_under_the_mask(device):
 
 @pytest.mark.parametrize("interval", ["epoch", "step"])
 @pytest.mark.parametrize(
-    "when", [{"save_on_train_epoch_end": True}, {"save_on_train_epoch_end": False}]
+    "when",
+    [
+        {"save_on_train_epoch_end": True},
+        {"save_on_train_epoch_end": False},
+        {"every_n_train_steps": 4},
+    ],
+    ids=str,
 )
 def test_a_run_resumed_from_lightnings_checkpoint_ends_as_the_unbroken_one(
     interval, when, device, tmp_path
@@ -97,6 +108,12 @@ def test_a_run_resumed_from_lightnings_checkpoint_ends_as_the_unbroken_one(
 def test_a_schedule_that_training_cuts_short_is_a_warning():
     with pytest.warns(UserWarning, match="short of its target"):
         fit(Classifier(), [PruningCallback(LOTTERY)], 3, torch.device("cpu"))
+
+
+def test_averaged_weights_end_under_the_masks():
+    callback = PruningCallback(LOTTERY)
+    fit(Classifier(), [callback, WeightAveraging()], 4, torch.device("cpu"))
+    assert_masked(callback.pruner)
 
 
 def ranges_of(callback):

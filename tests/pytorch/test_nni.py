@@ -57,6 +57,7 @@ def test_total_sparsity_is_pytorchs_global_pruning_until_a_cap_binds():
         ({"sparsity": 0.5, "op_types": ["Conv3d"]}, "matches no module"),
         ({"sparsity": 0.5, "op_names": ["0", "fc"]}, "'fc', which is no module"),
         ({"sparsity": 0.5, "op_partial_names": ["fc"]}, "in no module's name"),
+        ({"sparsity": 0.5, "op_types": ["Linear", "Conv2D"]}, "'Conv2D', which is no class"),
         ({"sparsity": 0.5}, "selects nothing"),
         ({"op_names": ["0"]}, "needs exactly one of"),
         ({"sparsity": 1.5, "op_names": ["0"]}, "from 0 to 1"),

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -35,10 +36,10 @@ def by_hand(plain, model, qat):
     with torch.no_grad():
         for weight in plain.parameters():
             if qat and weight.ndim > 1:
-                scales = weight.flatten(1).abs().amax(1).float() / 7.5
+                scales = weight.cpu().flatten(1).abs().amax(1) / 7.5  # CUDA would multiply instead
                 zeros = torch.zeros_like(scales, dtype=torch.int32)
                 rounded = torch.fake_quantize_per_channel_affine(
-                    weight.float(), scales.clamp_min(1e-9), zeros, 0, -8, 7
+                    weight.cpu(), scales.clamp_min(1e-9), zeros, 0, -8, 7
                 )
                 weight.copy_(rounded)
     return plain.train(model.training)
@@ -256,3 +257,73 @@ def test_ranges_move_only_in_training_or_calibration():
     assert scale_after(100.0)["weight"] == pytest.approx(1.99 / 127.5)
     with pytest.raises(secateur.Error, match="another pruner quantizes"):
         pruned(layer, True)
+
+
+def test_gradients_that_a_closure_makes_are_masked_so_lbfgs_converges():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 4))
+    pruner = pruned(model, False)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=5)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_on(model, 0)).backward()
+        return loss
+
+    assert optimizer.step(closure) > 10 * optimizer.step(closure=closure)
+    assert not model[1].weight.grad[model[1].weight == 0].any()
+    assert_masked(pruner)
+
+
+def test_qat_reaches_a_model_that_was_compiled_before_and_leaves_its_rounded_weights():
+    model = nn.Sequential(torch.compile(nn.Linear(8, 8), backend="eager"))
+    compiled, x = torch.compile(model, backend="eager"), torch.randn(2, 8)
+    before = compiled(x)
+    pruner = secateur.Pruner(compiled, {"rules": [{"names": "0.weight", "quantize": GRID}]})
+    rounded = compiled(x)
+    assert not torch.equal(rounded, before)
+    with pytest.raises(secateur.Error, match="cannot be exported"):
+        torch.export.export(model, (x,))
+    packed = pickle.loads(pickle.dumps(pruner.convert()))["0.weight"]
+    pruner.round_weights()
+    pruner.remove()
+    assert_same(compiled(x), rounded)
+    assert_same(packed.dequantize(torch.empty(8, 8)), model[0].weight)
+
+
+class Conv1D(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(6, 4)), nn.Parameter(torch.ones(4))
+
+
+def test_unusual_modules_are_pruned_rightly_or_passed_over_with_a_warning():
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    model = nn.Sequential(Conv1D(), normed)
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    model.register_buffer("positions", torch.arange(4).expand(2, 4))
+    with pytest.warns(UserWarning, match="computed from 1.parametrizations"):
+        pruner = secateur.Pruner(
+            model, {"rules": [{"kinds": "linear", "by": "l1", "sparsity": 0.5}]}
+        )
+    pruner.set_rewind_point()
+    assert pickle.loads(pickle.dumps(pruner.next_round())).pruned == 12
+    pruner.rewind()
+    assert_same(model[0].weight.any(0), model[0].bias != 0)
+
+    table = nn.Embedding(6, 4, sparse=True)
+    pruned(table, True)
+    table(torch.tensor([1])).sum().backward()
+    assert_same(table.weight.grad.to_dense()[1], (table.weight[1] != 0).float())
+
+
+def test_layers_that_are_replaced_and_pruners_that_overlap_do_not_pass_in_silence():
+    model = nn.Sequential(nn.Linear(4, 4))
+    pruner = pruned(model, False)
+    model[0] = nn.Linear(4, 4)
+    pruner.apply()
+    assert_masked(pruner)
+    with pytest.warns(UserWarning, match='another pruner masks "weight"'):
+        pruned(model[0], False).remove()
+    model[0] = nn.Identity()
+    with pytest.raises(secateur.Error, match=r'no longer has the tensor "0\.weight"'):
+        pruner.apply()

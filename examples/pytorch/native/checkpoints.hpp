@@ -73,7 +73,7 @@ inline void bind_checkpoints(nb::module_& scope) {
     return nb::bytes(data.data(), data.size());
   });
   nb::class_<checkpoint>(scope, "Checkpoint")
-      .def(nb::init<const std::filesystem::path&>(), nb::call_guard<nb::gil_scoped_release>())
+      .def(nb::init<const std::filesystem::path&>(), nb::call_guard<gil_released>())
       .def_static("from_bytes",
                   [](const nb::bytes& data) {
                     return checkpoint(sec::io::safetensors_file::from_bytes(
@@ -91,7 +91,7 @@ inline void bind_checkpoints(nb::module_& scope) {
             return std::make_unique<shared_pruner>(
                 self.load_pruner(sec::io::load_options{sec::host{}}));
           },
-          nb::call_guard<nb::gil_scoped_release>());
+          nb::call_guard<gil_released>());
 }
 
 }  // namespace native

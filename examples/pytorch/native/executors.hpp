@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <thread>
 #include <utility>
 
 #include <secateur/secateur.hpp>
@@ -47,6 +49,32 @@ inline void start_executors(int threads, bool forked) {
   }
 }
 
+/// Python ends a daemon thread that wants the GIL at exit by unwinding it, which would abort the
+/// process in a destructor. So that thread stays here instead.
+class gil_released {
+ public:
+  gil_released() = default;
+  gil_released(const gil_released&) = delete;
+  gil_released& operator=(const gil_released&) = delete;
+  ~gil_released() { retake(state_); }
+
+ private:
+  [[gnu::noinline]] static void retake(PyThreadState* state) {
+    struct trap {
+      bool armed = true;
+      ~trap() {
+        while (armed) {
+          std::this_thread::sleep_for(std::chrono::hours(1));
+        }
+      }
+    } unwinding;
+    PyEval_RestoreThread(state);
+    unwinding.armed = false;
+  }
+
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 /// Returns `work(executor)`, which must touch no Python object.
 template <class Work>
 auto run_on(sec::location where, const Work& work) {
@@ -59,7 +87,7 @@ auto run_on(sec::location where, const Work& work) {
     current_stream = nb::cast<std::uintptr_t>(ask(where.gpu().ordinal));
   }
   const executors set = *shared_executors;
-  const nb::gil_scoped_release released;
+  const gil_released released;
   return set.run(where, work);
 }
 

@@ -1,4 +1,5 @@
 #include "checkpoints.hpp"
+#include "quantized.hpp"
 
 // One file, so that the kernels are built once. With a CUDA toolkit, nvcc compiles it.
 
@@ -16,7 +17,8 @@ NB_MODULE(_native, scope) {
       .value("linear", sec::layer_kind::linear)
       .value("convolution", sec::layer_kind::convolution)
       .value("transposed_convolution", sec::layer_kind::transposed_convolution)
-      .value("embedding", sec::layer_kind::embedding);
+      .value("embedding", sec::layer_kind::embedding)
+      .value("transposed_linear", sec::layer_kind::transposed_linear);
   nb::class_<held_model>(scope, "Model")
       .def(nb::init<>())
       .def("add", &held_model::add, nb::arg("name"), nb::arg("values"),
@@ -30,7 +32,7 @@ NB_MODULE(_native, scope) {
     return sec::io::recipe_json(sec::io::parse_recipe(json));
   });
   bind_mask(scope);
-  bind_results(scope);
+  bind_quantized(scope);
   bind_pruner(scope);
   bind_checkpoints(scope);
 }

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from ._arrays import set_num_threads
 from ._functions import allocate, convert, fake_quantize, tighten
 from ._masks import Mask
-from ._native import BudgetReport, Error, NanError, RoundReport, has_cuda
+from ._native import Error, NanError, has_cuda
 from ._quantized import Quantized, QuantParams
+from ._reports import BudgetReport, RoundReport
 
 if TYPE_CHECKING:
     from ._pruner import Pruner

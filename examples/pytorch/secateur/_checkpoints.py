@@ -1,5 +1,6 @@
 """A model, its optimizer and PyTorch's random state in the library's checkpoint file."""
 
+import functools
 import json
 from collections.abc import Mapping
 from os import PathLike
@@ -139,18 +140,18 @@ class Saved:
         }
         return {"state": state, "param_groups": saved["groups"]}
 
-    def restore(self) -> None:
+    def restore(self, model: torch.nn.Module) -> None:
         """Parameters stay the same objects. The optimizer puts its state where they are."""
-        moved = {
-            name: torch.empty_like(slot.get(), device=self.devices[name])
-            for name, slot in self.slots.items()
-            if str(slot.get().device) != self.devices[name]
-        }
+        places = {self.devices[name] for name in self.slots}
+        if len(places) == 1:
+            model.to(places.pop())
+        for name, slot in self.slots.items():
+            if str(slot.get().device) != self.devices[name]:
+                slot.module._apply(
+                    functools.partial(torch.Tensor.to, device=self.devices[name]), recurse=False
+                )  # type: ignore[no-untyped-call]
         with torch.no_grad():
             for name, slot in self.slots.items():
-                if name in moved:
-                    slot.get().grad = None
-                    slot.get().data = moved[name]
                 slot.get().copy_(self.tensors[name])
         if self.optimizer is not None:
             self.optimizer.load_state_dict(self.optimizer_state)

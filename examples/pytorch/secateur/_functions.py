@@ -6,8 +6,9 @@ from typing import Literal, TypeAlias, overload
 from . import _native
 from ._arrays import Array, ArrayT, empty_like, export, mark_written
 from ._masks import Mask
-from ._quantized import Quantized
+from ._quantized import Quantized, convert_all
 from ._recipes import to_json
+from ._reports import plan_of
 
 Scope: TypeAlias = Literal["tensor", "row", "global"]
 
@@ -45,18 +46,18 @@ def _select(
         gradients if isinstance(gradients, Sequence) else [gradients] * len(arrays),
         {_BUDGETS[scope]: sparsity, **rule},
     )
-    plan = pruner.plan()
+    plan = plan_of(pruner)
     if masks is not None:
         before = [masks] if isinstance(masks, Mask) else masks
         if len(before) != len(arrays):
             raise _native.Error(f"secateur: {len(arrays)} arrays have {len(before)} masks")
-        for (name, _, _, masked, *_), mask in zip(plan, before, strict=True):
-            if masked:
-                pruner.set_mask(name, mask._bits)
+        for one, mask in zip(plan, before, strict=True):
+            if one.masked:
+                pruner.set_mask(one.name, mask._bits)
     pruner.tighten(model, 1)
     found = [
-        Mask(pruner.mask_of(name)) if masked else Mask.from_bytes(b"", shape)
-        for name, _, shape, masked, *_ in plan
+        Mask(pruner.mask_of(one.name)) if one.masked else Mask.from_bytes(b"", one.shape)
+        for one in plan
     ]
     return found if isinstance(weights, Sequence) else found[0]
 
@@ -131,7 +132,7 @@ def fake_quantize(array: ArrayT, *, out: ArrayT | None = None, **grid: object) -
     result carries no gradient."""
     pruner, _ = _pruner_of([array], [None], {"quantize": grid})
     result = empty_like(array) if out is None else out
-    pruner.fake_quantize("0", False, True, export(array), export(result), None)
+    _native.fake_quantize(pruner, "0", False, True, export(array), export(result), None)
     mark_written(result)
     return result
 
@@ -139,7 +140,7 @@ def fake_quantize(array: ArrayT, *, out: ArrayT | None = None, **grid: object) -
 def convert(array: Array, **grid: object) -> Quantized:
     """The codes of the values that `fake_quantize` gives."""
     pruner, model = _pruner_of([array], [None], {"quantize": grid})
-    packed = pruner.convert(model)
+    packed = convert_all(pruner, model)
     if not packed:
         raise _native.Error("secateur: an empty array has no range to convert by")
-    return Quantized(packed["0"])
+    return packed["0"]

@@ -1,7 +1,7 @@
 """An `nn.Module` as the library's named tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -12,51 +12,95 @@ from ._arrays import export
 from ._native import Kind
 
 
-class Slot(NamedTuple):
-    """Where a tensor is. The tensor itself is looked up each time, as it may be replaced."""
-
-    module: nn.Module
-    attribute: str
-
-    @property
-    def is_parameter(self) -> bool:
-        return self.attribute in self.module._parameters
-
-    def get(self) -> torch.Tensor:
-        found = self.module._parameters.get(
-            self.attribute, self.module._buffers.get(self.attribute)
-        )
-        if found is None:
-            raise _native.Error(
-                f"secateur: the {type(self.module).__name__} no longer has its {self.attribute}"
-            )
-        return found
-
-
 def unwrap(model: nn.Module) -> nn.Module:
-    """Names are the same whether or not a model is wrapped for parallelism or compiled."""
+    """Names are the same whether or not a module is compiled, or wrapped for parallelism."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    return unwrap(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+    inner = model._modules.get("_orig_mod", model._modules.get("_checkpoint_wrapped_module"))
+    return model if inner is None else unwrap(inner)
+
+
+def descend(module: nn.Module, path: Iterable[str]) -> nn.Module | None:
+    for key in path:
+        child = module._modules.get(key)
+        if child is None:
+            return None
+        module = unwrap(child)
+    return module
 
 
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+class Slot(NamedTuple):
+    """Where a tensor is. It is looked up each time, as it or its module may be replaced."""
+
+    root: nn.Module
+    path: tuple[str, ...]
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return ".".join((*self.path, self.attribute))
+
+    @property
+    def module(self) -> nn.Module:
+        self.get()
+        return cast(nn.Module, descend(self.root, self.path))
+
+    def find(self) -> torch.Tensor | None:
+        if (module := descend(self.root, self.path)) is None:
+            return None
+        return module._parameters.get(self.attribute, module._buffers.get(self.attribute))
+
+    def get(self) -> torch.Tensor:
+        if (found := self.find()) is None:
+            raise _native.Error(f'secateur: the model no longer has the tensor "{self.name}"')
+        return found
+
+
+def modules_of(
+    module: nn.Module, path: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], nn.Module]]:
+    """Under every name that they have."""
+    yield path, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from modules_of(unwrap(child), (*path, key))
+
+
+def _is_plain(buffer: torch.Tensor) -> bool:
+    expanded = is_dense(buffer) and any(
+        step == 0 and extent > 1 for step, extent in zip(buffer.stride(), buffer.shape, strict=True)
+    )
+    return is_dense(buffer) and not expanded and buffer.ndim <= 8 and buffer.element_size() <= 8
+
+
 def find_slots(model: nn.Module) -> dict[str, Slot]:
-    """The parameters and buffers of the `state_dict`, under every name that they have."""
-    return {
-        join(prefix, name): Slot(module, name)
-        for prefix, module in model.named_modules(remove_duplicate=False)
+    """The parameters, and those buffers of the `state_dict` that a view can write to."""
+    slots = [
+        Slot(model, path, name)
+        for path, module in modules_of(model)
         for name, tensor in (module._parameters | module._buffers).items()
-        if tensor is not None and name not in module._non_persistent_buffers_set
-    }
+        if tensor is not None
+        and name not in module._non_persistent_buffers_set
+        and (name in module._parameters or _is_plain(tensor))
+    ]
+    return {slot.name: slot for slot in slots}
+
+
+def is_ingredient(slot: Slot) -> bool:
+    """Whether a weight is computed from it, as under weight_norm or torch.nn.utils.prune."""
+    stem, _, ending = slot.attribute.rpartition("_")
+    return "parametrizations" in slot.path or (
+        ending in ("g", "v", "orig") and isinstance(slot.module.__dict__.get(stem), torch.Tensor)
+    )
 
 
 def _layer(name: str, slot: Slot) -> tuple[Kind, int, str]:
     """The kind, the groups, and the name of the bias."""
-    module, attribute = slot
+    module, attribute = slot.module, slot.attribute
     kind, groups = Kind.other, 1
     if isinstance(module, nn.MultiheadAttention) and attribute.endswith("proj_weight"):
         kind = Kind.linear
@@ -70,7 +114,7 @@ def _layer(name: str, slot: Slot) -> tuple[Kind, int, str]:
     elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
         kind = Kind.embedding
     elif type(module).__name__ == "Conv1D":  # GPT-2's linear layer, stored as [in, out]
-        kind = Kind.transposed_convolution
+        kind = Kind.transposed_linear
     bias = attribute.replace("weight", "bias")
     has_bias = bias != attribute and module._parameters.get(bias) is not None
     return kind, groups, name.removesuffix(attribute) + bias if has_bias else ""

@@ -3,6 +3,8 @@ from enum import Enum
 from os import PathLike
 from typing import Any
 
+from ._reports import RoundReport
+
 has_cuda: bool
 
 class Error(ValueError): ...
@@ -14,6 +16,7 @@ class Kind(Enum):
     convolution = 2
     transposed_convolution = 3
     embedding = 4
+    transposed_linear = 5
 
 class Model:
     def add(
@@ -40,37 +43,11 @@ class Mask:
     def apply(self, array: object, /) -> None: ...
     def write_flags(self, out: object, /) -> None: ...
 
-class BudgetReport:
-    """What one budget asked of its tensors, in the units or weights that its rule counts."""
-
-    rule: int
-    tensors: list[str]
-    total: int
-    target: int
-    reached: int
-
-class RoundReport:
-    """`weights` and `pruned` count the tensors that have a budget, and a shared weight once."""
-
-    step: int
-    budgets: list[BudgetReport]
-    weights: int
-    pruned: int
-
-class Params:
-    def describe(self) -> dict[str, Any]: ...
-
-class Quantized:
-    shape: list[int]
-    codes: bytes
-    params: Params
-    def dequantize(self, out: object, /) -> None: ...
-
 class Pruner:
     @staticmethod
     def make(model: Model, recipe: str, /) -> Pruner: ...
     def copy(self) -> Pruner: ...
-    def plan(self) -> list[tuple[str, str, tuple[int, ...], bool, bool, bool, bool]]: ...
+    def plan(self) -> list[tuple[Any, ...]]: ...
     def recipe(self) -> str: ...
     def steps(self) -> int: ...
     def is_finished(self) -> bool: ...
@@ -89,11 +66,6 @@ class Pruner:
     def reinitialize(self, model: Model, seed: int, /) -> None: ...
     def mask_of(self, name: str, /) -> Mask: ...
     def set_mask(self, name: str, mask: Mask, /) -> None: ...
-    def fake_quantize(
-        self, name: str, activations: bool, training: bool, x: object, out: object, gate: object, /
-    ) -> None: ...
-    def params_of(self, name: str, activations: bool, /) -> Params | None: ...
-    def convert(self, model: Model, /) -> dict[str, Quantized]: ...
 
 class Checkpoint:
     def __init__(self, path: str | PathLike[str], /) -> None: ...
@@ -112,3 +84,25 @@ def save(
     pruner: Pruner, model: Model, text: Mapping[str, str], path: str | PathLike[str], /
 ) -> None: ...
 def to_bytes(pruner: Pruner, /) -> bytes: ...
+def fake_quantize(
+    pruner: Pruner,
+    name: str,
+    activations: bool,
+    training: bool,
+    x: object,
+    out: object,
+    gate: object,
+    /,
+) -> None: ...
+def convert(pruner: Pruner, model: Model, /) -> dict[str, tuple[bytearray, tuple[Any, ...]]]: ...
+def activation_params(pruner: Pruner, name: str, /) -> tuple[Any, ...] | None: ...
+def dequantize(
+    recipe: str,
+    block: Sequence[int],
+    codes: object,
+    scales: object,
+    zero_points: object,
+    tensor_scale: float,
+    out: object,
+    /,
+) -> None: ...

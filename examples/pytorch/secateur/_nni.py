@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from ._modules import join
+from ._modules import join, modules_of
 from ._native import Error
 
 ConfigList: TypeAlias = Sequence[Mapping[str, Any]]
@@ -29,13 +29,16 @@ def _selected(model: nn.Module, entry: Mapping[str, Any], where: str) -> list[st
     if not any(key in entry for key in _SELECTORS):
         raise Error(f"{where} selects nothing; give it one of {', '.join(_SELECTORS)}")
     modules = {
-        name: type(module).__name__
-        for name, module in model.named_modules(remove_duplicate=False)
+        ".".join(path): type(module).__name__
+        for path, module in modules_of(model)
         if module._parameters.get("weight") is not None
     }
     names = set(entry.get("op_names", ()))
     if missing := sorted(names - modules.keys()):
-        raise Error(f"{where}: op_names has {missing[0]!r}, which is no module with a weight")
+        raise Error(
+            f"{where}: op_names has {missing[0]!r}, which is no module with a weight; "
+            f"names are such as {[*modules][:1]}"
+        )
     for part in entry.get("op_partial_names", ()):
         if not (found := {name for name in modules if part in name}):
             raise Error(f"{where}: op_partial_names has {part!r}, which is in no module's name")
@@ -45,6 +48,10 @@ def _selected(model: nn.Module, entry: Mapping[str, Any], where: str) -> list[st
         for given in entry.get("op_types", modules.values())
         for one in (_DEFAULT_TYPES if given == "default" else [given])
     ]
+    if unknown := [one for one in types if not hasattr(nn, one) and one not in modules.values()]:
+        raise Error(
+            f"{where}: op_types has {unknown[0]!r}, which is no class of torch.nn or the model"
+        )
     by_name = "op_names" in entry or "op_partial_names" in entry
     chosen = [
         name for name, kind in modules.items() if kind in types and (name in names or not by_name)

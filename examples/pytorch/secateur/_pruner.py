@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import threading
+import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, Self
 
@@ -17,13 +19,20 @@ from torch.optim.optimizer import (
 
 from . import _checkpoints, _native, _nni, _qat
 from ._masks import Mask
-from ._modules import Slot, describe, find_slots, parameters_of, unwrap, views
-from ._native import Error, RoundReport
-from ._quantized import Quantized, QuantParams, params_from
+from ._modules import Slot, describe, find_slots, is_ingredient, parameters_of, unwrap, views
+from ._native import Error
+from ._quantized import Quantized, QuantParams, convert_all, params_from
 from ._recipes import Recipe, normal_form, to_json
+from ._reports import RoundReport, plan_of
 
 _ATTACHED = "_secateur_pruners"
 _live: "weakref.WeakSet[Pruner]" = weakref.WeakSet()
+_live_lock = threading.RLock()
+
+
+def _live_pruners() -> "list[Pruner]":
+    with _live_lock:
+        return list(_live)
 
 
 def recipe_for(
@@ -32,7 +41,7 @@ def recipe_for(
     by: str | None = None,
     schedule: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The recipe in full. Buffers are not weights, so a last rule excludes those that look it."""
+    """The recipe in full. A last rule excludes what looks like a weight and is none."""
     if isinstance(recipe, Sequence) and not isinstance(recipe, str):
         recipe = _nni.recipe_from(model, recipe)
     full = normal_form(recipe)
@@ -42,9 +51,21 @@ def recipe_for(
     if schedule is not None:
         full["schedule"] = schedule
     slots = find_slots(model).items()
-    buffers = [name for name, slot in slots if not slot.is_parameter and slot.get().ndim > 1]
-    if buffers and {"names": buffers, "exclude": True} != full["rules"][-1]:
-        full["rules"].append({"names": buffers, "exclude": True})
+    named = {name for rule in full["rules"] for name in rule.get("names", ())}
+    parts = [name for name, slot in slots if is_ingredient(slot) and name not in named]
+    if parts:
+        warnings.warn(
+            f"secateur: a weight is computed from {parts[0]}, so rules pass over it and its like "
+            "unless they give its full name",
+            stacklevel=3,
+        )
+    buffers = [
+        name
+        for name, slot in slots
+        if slot.attribute in slot.module._buffers and slot.get().ndim > 1
+    ]
+    if others := [name for name in buffers + parts if name not in named]:
+        full["rules"].append({"names": others, "exclude": True})
     return normal_form(full)
 
 
@@ -73,27 +94,45 @@ class Pruner:
         text = to_json(recipe_for(model, recipe, by, schedule))
         self._attach(model, _native.Pruner.make(describe(find_slots(model)), text))
 
-    def _attach(self, model: nn.Module, native: _native.Pruner) -> None:
-        plan, slots = native.plan(), find_slots(model)
-        weights = [(name, owner) for name, owner, _, _, scaled, *_ in plan if scaled]
-        inputs = [name for name, *_, stream, _ in plan if stream]
-        self._quantized = {name for name, _ in weights}
-        for other in Pruner.of(model):
-            if both := sorted(self._quantized & other._quantized):
-                raise Error(f'secateur: another pruner quantizes "{both[0]}"; remove that first')
+    def _attach(self, model: nn.Module, native: _native.Pruner, replace: bool = False) -> None:
+        plan, slots = plan_of(native), find_slots(model)
+        weights = [(slots[one.name], one.owner) for one in plan if one.quantized]
+        inputs = [slots[one.name] for one in plan if one.quantizes_inputs]
+        quantized = {slot.name: slot for slot in (*(slot for slot, _ in weights), *inputs)}
         self.model = model
-        self._masked = {name: slots[name] for name, _, _, masked, *_ in plan if masked}
-        quantized = {name: slots[name] for name in (*self._quantized, *inputs)}
+        self._masked = {one.name: slots[one.name] for one in plan if one.masked}
         self._worked_on = self._masked | quantized
-        self._by_gradient = any(entry[-1] for entry in plan)
+        self._by_gradient = [one.name for one in plan if one.by_gradient and one.masked]
         self._core = _qat.Quantizer(native, quantized)
-        self._hooks = _qat.install(model, self._core, weights, inputs)
+        for other in _live_pruners():
+            masks, scales = self._overlap(other)
+            if replace and (masks or scales):
+                other.remove()
+            elif scales:
+                raise Error(f'secateur: another pruner quantizes "{scales[0]}"; remove that first')
+            elif masks:
+                warnings.warn(
+                    f'secateur: another pruner masks "{masks[0]}" too, and both masks hold; '
+                    "Pruner.of(model) has it, and its remove() ends that",
+                    stacklevel=3,
+                )
+        self._hooks = _qat.Hooks(self._core, weights, inputs)
         model.__dict__[_ATTACHED] = (*Pruner.of(model), self)
         self._start()
 
+    def _overlap(self, other: "Pruner") -> tuple[list[str], list[str]]:
+        """The names of the tensors that both mask, and of those that both quantize."""
+
+        def common(own: Mapping[str, Slot], theirs: Mapping[str, Slot]) -> list[str]:
+            taken = {slot.find() for slot in theirs.values()}
+            return [name for name, slot in own.items() if slot.get() in taken]
+
+        return common(self._masked, other._masked), common(self._core.slots, other._core.slots)
+
     def _start(self) -> None:
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
-        _live.add(self)
+        with _live_lock:
+            _live.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in self.__dict__.items() if key != "_optimizers"}
@@ -104,6 +143,10 @@ class Pruner:
         self.__dict__ |= state
         self._start()
         if not is_live:
+            self._stop()
+
+    def _stop(self) -> None:
+        with _live_lock:
             _live.discard(self)
 
     @staticmethod
@@ -113,9 +156,8 @@ class Pruner:
 
     def remove(self) -> None:
         """Leaves a plain model, whose weights keep their zeros until they are trained."""
-        for hook in self._hooks:
-            hook.remove()
-        _live.discard(self)
+        self._hooks.remove()
+        self._stop()
         others = tuple(one for one in Pruner.of(self.model) if one is not self)
         self.model.__dict__.pop(_ATTACHED, None)
         if others:
@@ -196,7 +238,7 @@ class Pruner:
     def _is_trained_by(self, optimizer: Optimizer) -> bool:
         trained = set(parameters_of(optimizer))
         slots = self._worked_on.values()
-        return any(slot.module._parameters.get(slot.attribute) in trained for slot in slots)
+        return any(slot.find() in trained for slot in slots)
 
     def _note(self, optimizer: Optimizer | None) -> None:
         if optimizer is not None:
@@ -303,14 +345,19 @@ class Pruner:
 
     def activation_params(self) -> dict[str, QuantParams]:
         """Those of each layer that has observed any input, by the name of its weight."""
-        streams = [name for name, *_, stream, _ in self._engine.plan() if stream]
-        found = {name: self._engine.params_of(name, True) for name in streams}
+        streams = [one.name for one in plan_of(self._engine) if one.quantizes_inputs]
+        found = {name: _native.activation_params(self._engine, name) for name in streams}
         return {name: params_from(one) for name, one in found.items() if one is not None}
 
     def convert(self) -> dict[str, Quantized]:
         """The codes of the weights that evaluation sees. Training can go on unchanged."""
-        packed = self._engine.convert(self._views(gradients=False))
-        return {name: Quantized(one) for name, one in packed.items()}
+        return convert_all(self._engine, self._views(gradients=False))
+
+    def round_weights(self) -> None:
+        """Writes the values of those codes into the parameters. After `remove`, the plain model
+        then has the quantized weights, and can be exported."""
+        for name, packed in self.convert().items():
+            packed.dequantize(self._core.slots[name].get())
 
     # Saving
 
@@ -325,9 +372,11 @@ class Pruner:
         native = _native.Checkpoint.from_bytes(
             state["checkpoint"].cpu().numpy().tobytes()
         ).load_pruner()
-        if json.loads(native.recipe())["rules"] != self.recipe["rules"]:
-            raise Error("secateur: the saved pruner has other rules than this one")
-        own, saved = ({entry[0]: entry for entry in one.plan()} for one in (self._engine, native))
+        if json.loads(native.recipe()) != self.recipe:
+            raise Error("secateur: the saved pruner has another recipe or schedule than this one")
+        own, saved = (
+            {entry.name: entry for entry in plan_of(one)} for one in (self._engine, native)
+        )
         if odd := [name for name in own | saved if own.get(name) != saved.get(name)]:
             raise Error(f'secateur: the saved pruner\'s model differs from this one in "{odd[0]}"')
         self._core.native = native
@@ -346,35 +395,55 @@ class Pruner:
         *,
         placement: _checkpoints.Placement = None,
     ) -> Self:
-        """Restores what `save` wrote, and returns its pruner, which replaces those of the model.
+        """Restores what `save` wrote, and returns its pruner, which replaces any that it overlaps.
 
         The model moves to where it was saved from, or by `placement`: "auto", a device, or a map
         from saved devices to new ones. If the file is refused, nothing changes.
         """
         model = unwrap(model)
         saved = _checkpoints.Saved(path, find_slots(model), optimizer, placement)
-        saved.restore()
-        for old in Pruner.of(model):
-            old.remove()
+        saved.restore(model)
         made = cls.__new__(cls)
-        made._attach(model, saved.pruner)
+        made._attach(model, saved.pruner, replace=True)
         made._note(optimizer)
         made._follow()
         return made
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    for pruner in list(_live):
-        if pruner._is_trained_by(optimizer):
-            pruner._note(optimizer)
-            if pruner._masked:
-                pruner.apply_to_gradients()
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    pruners = [one for one in _live_pruners() if one._is_trained_by(optimizer)]
+    for pruner in pruners:
+        pruner._note(optimizer)
+    if not (masking := [one for one in pruners if one._masked]):
+        return None
+
+    def mask_gradients() -> None:
+        for pruner in masking:
+            pruner.apply_to_gradients()
+
+    def masked(closure: Callable[[], object]) -> Callable[[], object]:
+        def call() -> object:
+            loss = closure()
+            mask_gradients()
+            return loss
+
+        return call
+
+    # A closure makes its gradients within the step, as Lightning's and LBFGS's do.
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": masked(kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], masked(args[1]), *args[2:]), kwargs
+    mask_gradients()
+    return None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    for pruner in list(_live):
+    for pruner in _live_pruners():
         if pruner._masked and optimizer in pruner._optimizers:
             pruner._engine.apply(views(pruner._worked_on, [optimizer]))
 

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from . import _native
 from ._arrays import export
-from ._modules import Slot
+from ._modules import Slot, descend
 
 _quantizers: "weakref.WeakValueDictionary[int, Quantizer]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -50,6 +50,8 @@ class Quantizer:
         return made
 
     def __call__(self, x: Tensor, name: str, activations: bool, layer: nn.Module) -> Tensor:
+        if torch.compiler.is_exporting():
+            raise _native.Error("secateur: a model under QAT cannot be exported; see round_weights")
         if x.is_nested:
             parts = [self(part, name, activations, layer) for part in x.unbind()]
             return torch.nested.as_nested_tensor(parts, layout=x.layout)
@@ -76,8 +78,14 @@ def _fake_quantize(
     observes = (training or quantizer.calibrating) and not repeated
     out = torch.empty_like(x)
     gate = torch.ones_like(x) if needs_gate else x.new_empty(0)
-    quantizer.native.fake_quantize(
-        name, activations, observes, export(x), export(out), export(gate) if needs_gate else None
+    _native.fake_quantize(
+        quantizer.native,
+        name,
+        activations,
+        observes,
+        export(x),
+        export(out),
+        export(gate) if needs_gate else None,
     )
     return out, gate.bool()
 
@@ -96,7 +104,8 @@ def _keep_gate(ctx: Any, inputs: object, output: tuple[Tensor, Tensor]) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:  # noqa: ANN401
-    return torch.where(ctx.gate, gradient, 0), None, None, None, None, None
+    passed = gradient * ctx.gate if gradient.is_sparse else torch.where(ctx.gate, gradient, 0)
+    return passed, None, None, None, None, None
 
 
 _fake_quantize.register_autograd(_backward, setup_context=_keep_gate)
@@ -111,17 +120,13 @@ class _Weights:
         #: The path from the module, the attribute, and the weight's first name.
         self.weights: list[tuple[tuple[str, ...], str, str]] = []
 
-    @staticmethod
-    def find(module: Any, path: tuple[str, ...]) -> Any:  # noqa: ANN401
-        for key in path:
-            module = module._modules[key]
-        return module
-
     def shadow(self, module: nn.Module, args: object) -> None:
         self.restore(module, args, None)  # an interrupt skips that hook
         shared: dict[str, Tensor] = {}
         for path, attribute, name in self.weights:
-            layer = self.find(module, path)
+            layer = descend(module, path)
+            if layer is None or not hasattr(layer, attribute):
+                raise _native.Error(f'secateur: the model no longer has the tensor "{name}"')
             if "_shadowed_" + attribute not in layer.__dict__:
                 weight = getattr(layer, attribute)
                 if name not in shared:
@@ -132,7 +137,8 @@ class _Weights:
 
     def restore(self, module: nn.Module, args: object, result: object) -> None:
         for path, attribute, _ in self.weights:
-            own = self.find(module, path).__dict__
+            layer = descend(module, path)
+            own = {} if layer is None else layer.__dict__
             if "_shadowed_" + attribute in own and own["_shadowed_" + attribute][0] == self.prefix:
                 own[attribute] = own.pop("_shadowed_" + attribute)[1]
                 if "_is_replica" not in own:
@@ -169,26 +175,37 @@ class _Inputs:
         )
 
 
-def install(
-    model: nn.Module,
-    quantizer: Quantizer,
-    weights: Sequence[tuple[str, str]],
-    inputs: Sequence[str],
-) -> list[RemovableHandle]:
-    """`weights` are pairs of a name and its first name. `inputs` are the names of weights too."""
-    handles = []
-    hooks: dict[int, _Weights] = {}
-    for name, owner in weights:
-        *path, attribute = name.split(".")
-        for depth in range(len(path) + 1):
-            module = _Weights.find(model, tuple(path[:depth]))
-            if id(module) not in hooks:
-                own = hooks[id(module)] = _Weights(quantizer, ".".join(path[:depth]))
-                handles.append(module.register_forward_pre_hook(own.shadow))
-                handles.append(module.register_forward_hook(own.restore, always_call=True))
-            hooks[id(module)].weights.append((tuple(path[depth:]), attribute, owner))
-    # A module with several weights, or under several names, has one stream of inputs.
-    layers = {model.get_submodule(name.rpartition(".")[0]): name for name in reversed(inputs)}
-    for layer, name in layers.items():
-        handles.append(layer.register_forward_pre_hook(_Inputs(quantizer, name), with_kwargs=True))
-    return handles
+class Hooks:
+    """`weights` pairs slots with their first names. `inputs` are the slots of weights too."""
+
+    def __init__(
+        self, quantizer: Quantizer, weights: Sequence[tuple[Slot, str]], inputs: Sequence[Slot]
+    ) -> None:
+        self.handles: list[RemovableHandle] = []
+        hooks: dict[nn.Module, _Weights] = {}
+        for slot, owner in weights:
+            for depth in range(len(slot.path) + 1):
+                module = cast(nn.Module, descend(slot.root, slot.path[:depth]))
+                if module not in hooks:
+                    own = hooks[module] = _Weights(quantizer, ".".join(slot.path[:depth]))
+                    self.handles.append(module.register_forward_pre_hook(own.shadow))
+                    self.handles.append(module.register_forward_hook(own.restore, always_call=True))
+                hooks[module].weights.append((slot.path[depth:], slot.attribute, owner))
+        self.shadows = list(hooks.items())
+        # A module with several weights, or under several names, has one stream of inputs.
+        for layer, name in {slot.module: slot.name for slot in reversed(inputs)}.items():
+            hook = _Inputs(quantizer, name)
+            self.handles.append(layer.register_forward_pre_hook(hook, with_kwargs=True))
+        self._forget_compiled_code()
+
+    def remove(self) -> None:
+        for module, hook in self.shadows:
+            hook.restore(module, (), None)
+        for handle in self.handles:
+            handle.remove()
+        self._forget_compiled_code()
+
+    def _forget_compiled_code(self) -> None:
+        """It would not notice that a module's hooks have changed."""
+        if self.handles:
+            torch.compiler.reset()

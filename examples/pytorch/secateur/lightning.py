@@ -8,10 +8,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from ._native import Error, RoundReport
+from ._native import Error
 from ._nni import ConfigList
 from ._pruner import Pruner, recipe_for
 from ._recipes import Recipe
+from ._reports import RoundReport
 
 __all__ = ["PruningCallback", "QuantizationCallback"]
 
@@ -20,31 +21,56 @@ class _PrunerCallback(Callback):
     def __init__(
         self,
         recipe: Recipe | ConfigList,
+        name: str,
         by: str | None = None,
         schedule: Mapping[str, Any] | None = None,
     ) -> None:
-        self._recipe, self._by, self._schedule = recipe, by, schedule
+        self._recipe, self._name, self._by, self._schedule = recipe, name, by, schedule
         self._pruner: Pruner | None = None
+        self._is_attached = False
+        self._loaded: dict[str, Any] | None = None
+        #: Whether the optimizer has stepped since the pruner last did.
+        self._trained = False
 
     @property
     def pruner(self) -> Pruner:
-        """An error until a trainer has set the callback up."""
+        """An error until a trainer has run with the callback."""
         if self._pruner is None:
             raise Error("secateur: the callback has no pruner until a trainer runs with it")
         return self._pruner
 
+    @property
+    def state_key(self) -> str:
+        return f"secateur.{type(self).__name__}[{self._name}]"
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._is_attached = False  # the module may still be building its layers
+
+    def _attach(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A module that has a pruner with this recipe goes on with it, so fitting again resumes."""
-        pl_module.configure_model()  # Lightning requires that calling it twice does no harm
-        recipe = recipe_for(pl_module, self._recipe, self._by, self._schedule)
-        same = [one for one in Pruner.of(pl_module) if one.recipe == recipe]
-        self._pruner = same[0] if same else Pruner(pl_module, recipe)
+        if self._is_attached:
+            return
+        if self._pruner not in Pruner.of(pl_module):
+            recipe = recipe_for(pl_module, self._recipe, self._by, self._schedule)
+            same = [one for one in Pruner.of(pl_module) if one.recipe == recipe]
+            self._pruner = same[0] if same else Pruner(pl_module, recipe)
+            self._trained = False
+        self._is_attached = True
+        if self._loaded is not None:
+            self.load_state_dict(self._loaded)
+
+    on_fit_start = on_validation_start = on_test_start = on_predict_start = _attach
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._pruner is None else {"pruner": self._pruner.state_dict()}
+        if self._pruner is None:
+            return {}
+        return {"pruner": self._pruner.state_dict(), "trained": self._trained}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.pruner.load_state_dict(state_dict["pruner"])
+        self._loaded = None if self._is_attached else state_dict
+        if self._is_attached:
+            self.pruner.load_state_dict(state_dict["pruner"])
+            self._trained = state_dict["trained"]
 
 
 class PruningCallback(_PrunerCallback):
@@ -53,6 +79,7 @@ class PruningCallback(_PrunerCallback):
     The round for an epoch happens when the next one starts, so what is validated and saved has
     always been trained: n rounds take n + 1 epochs. Taylor scores gather every step's gradients.
     With `rewind`, each round returns to the state after that many optimizer steps; 0 is the start.
+    `name` tells two such callbacks apart in a checkpoint.
     """
 
     def __init__(
@@ -63,28 +90,16 @@ class PruningCallback(_PrunerCallback):
         schedule: Mapping[str, Any] | None = None,
         interval: Literal["epoch", "step"] = "epoch",
         rewind: int | None = None,
+        name: str = "",
     ) -> None:
         if interval not in ("epoch", "step"):
             raise Error(f"secateur: the interval is {interval!r}, not 'epoch' or 'step'")
         if rewind is not None and (isinstance(rewind, bool) or rewind < 0):
             raise Error(f"secateur: rewind is {rewind}, not a number of steps, such as 0")
-        super().__init__(recipe, by, schedule)
+        super().__init__(recipe, name, by, schedule)
         self._interval, self._rewind = interval, rewind
-        self._trained = False
         #: Those of the rounds that this object has seen.
         self.reports: list[RoundReport] = []
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"trained": self._trained}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._trained = state_dict["trained"]
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        before = self._pruner
-        super().setup(trainer, pl_module, stage)
-        self._trained = self._trained and self._pruner is before
 
     def _mark_rewind_point(self, trainer: Trainer) -> None:
         due = self._rewind is not None and trainer.global_step >= self._rewind
@@ -101,6 +116,11 @@ class PruningCallback(_PrunerCallback):
         self._trained = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        slots = self.pruner._masked
+        if frozen := [
+            one for one in self.pruner._by_gradient if not slots[one].get().requires_grad
+        ]:
+            raise Error(f'secateur: "{frozen[0]}" is frozen, so taylor cannot rank it; exclude it')
         for optimizer in trainer.optimizers:
             self.pruner._note(optimizer)
         self._mark_rewind_point(trainer)
@@ -108,11 +128,20 @@ class PruningCallback(_PrunerCallback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step()
 
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
+        if batch_idx == 0:  # Lightning skips that hook after a checkpoint of an epoch's last batch
+            self._step()
+
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         self._trained = True
-        if self.pruner.is_finished or not self.pruner._is_trained_by(optimizer):
+        if not self.pruner._is_trained_by(optimizer):
+            return
+        self.pruner.apply_to_gradients()  # Lightning clips them next
+        if self.pruner.is_finished:
             return
         # A gradient scaler overflows on purpose now and then, and skips that step.
         if getattr(trainer.precision_plugin, "scaler", None) is not None:
@@ -133,7 +162,8 @@ class PruningCallback(_PrunerCallback):
         if self._interval == "step":
             self._step()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.pruner.apply()  # weight averaging has just replaced the weights
         if not self.pruner.is_finished:
             warnings.warn(
                 f"secateur: training ended at {self._interval} {self.pruner.steps} of a schedule "
@@ -147,13 +177,15 @@ class QuantizationCallback(_PrunerCallback):
     convolutions to 8 bits. From epoch `freeze_at` on, ranges no longer move. Nothing is converted
     when training ends; `pruner.convert()` does that at any time, and changes nothing."""
 
-    def __init__(self, recipe: Recipe | None = None, *, freeze_at: int | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe | None = None, *, freeze_at: int | None = None, name: str = ""
+    ) -> None:
         usual = {
             "kinds": ["linear", "convolution", "transposed_convolution"],
             "quantize": {"bits": 8},
             "quantize_activations": {"bits": 8, "symmetric": False},
         }
-        super().__init__({"rules": [usual]} if recipe is None else recipe)
+        super().__init__({"rules": [usual]} if recipe is None else recipe, name)
         self._freeze_at = freeze_at
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -34,7 +34,7 @@ inline const io::stored_tensor& entry_at(const io::safetensors_file& file,
 
 template <class Layer>
 void read_layer(json_fields& fields, Layer& layer) {
-  layer.kind = json_fields::as_choice("kind", fields.at("kind"), layer_kind::embedding);
+  layer.kind = json_fields::as_choice("kind", fields.at("kind"), layer_kind::transposed_linear);
   layer.groups = fields.need<std::int64_t>("groups");
   layer.bias = fields.need<std::string>("bias");
 }

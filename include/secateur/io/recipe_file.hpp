@@ -172,7 +172,7 @@ inline rule read_rule(const nlohmann::json& object, const criterion_table& own) 
   rule result;
   result.names = read_names(selector(fields, "names"));
   for (const nlohmann::json* kind : selector(fields, "kinds")) {
-    result.kinds.push_back(json_fields::as_choice("kinds", *kind, layer_kind::embedding));
+    result.kinds.push_back(json_fields::as_choice("kinds", *kind, layer_kind::transposed_linear));
   }
   fields.read("exclude", result.exclude);
   result.by = find_criterion(fields.get<std::string>("by").value_or("level"), own);
@@ -238,7 +238,7 @@ inline recipe recipe_from(const nlohmann::json& object, const criterion_table& o
   each("layers entry ", layers, result.layers, [](const nlohmann::json& item) {
     json_fields facts(item);
     layer_facts made{read_names(selector(facts, "names")),
-                     facts.choice("kind", layer_kind::embedding),
+                     facts.choice("kind", layer_kind::transposed_linear),
                      facts.get<std::int64_t>("groups")};
     facts.refuse_others();
     return made;

@@ -20,11 +20,12 @@ enum class layer_kind : std::uint8_t {
   convolution,             ///< [out, in / groups, kernel...]
   transposed_convolution,  ///< [in, out / groups, kernel...]
   embedding,               ///< [entries, out]
+  transposed_linear,       ///< [in, out], as in GPT-2. A rule for `linear` selects it too.
 };
 
 inline std::string to_string(layer_kind kind) {
-  constexpr const char* names[] = {"other", "linear", "convolution", "transposed_convolution",
-                                   "embedding"};
+  constexpr const char* names[] = {
+      "other", "linear", "convolution", "transposed_convolution", "embedding", "transposed_linear"};
   return names[static_cast<std::size_t>(kind)];
 }
 

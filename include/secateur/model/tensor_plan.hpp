@@ -86,8 +86,12 @@ inline std::string unit_text(const rule_unit& by) {
   return names[by.index()];
 }
 
+inline bool is_transposed(layer_kind kind) {
+  return kind == layer_kind::transposed_convolution || kind == layer_kind::transposed_linear;
+}
+
 inline int input_axis(const tensor_plan& tensor) {
-  return tensor.kind == layer_kind::transposed_convolution || tensor.shape.rank() < 2 ? 0 : 1;
+  return is_transposed(tensor.kind) || tensor.shape.rank() < 2 ? 0 : 1;
 }
 
 inline unit outputs_of(const tensor_plan& tensor) {
@@ -98,8 +102,7 @@ inline unit outputs_of(const tensor_plan& tensor) {
     block[1] = 1;
     return blocks{shape(block)};
   }
-  const bool second =
-      tensor.kind == layer_kind::transposed_convolution || tensor.kind == layer_kind::embedding;
+  const bool second = is_transposed(tensor.kind) || tensor.kind == layer_kind::embedding;
   return channels{second ? 1 : 0};
 }
 
@@ -267,8 +270,12 @@ inline std::vector<std::size_t> assign_rules(const recipe& given,
   for (std::size_t r = 0; r < given.rules.size(); ++r) {
     const rule& one = given.rules[r];
     const auto takes = [&](const tensor_plan& tensor, bool by_full_name) {
+      const auto fits = [&](layer_kind kind) {
+        return kind == tensor.kind ||
+               (kind == layer_kind::linear && tensor.kind == layer_kind::transposed_linear);
+      };
       return (one.exclude || is_weight(tensor, by_full_name)) &&
-             (one.kinds.empty() || std::count(one.kinds.begin(), one.kinds.end(), tensor.kind) > 0);
+             (one.kinds.empty() || std::any_of(one.kinds.begin(), one.kinds.end(), fits));
     };
     const auto found = about(
         [r] { return concat("rule ", r + 1); },

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "pruners.hpp"
+
+namespace native {
+
+/// Fake-quantizes a weight or a batch of activations. `gate`, if given, holds ones, and gets the
+/// factor that the gradient passes through with.
+inline void fake_quantize(shared_pruner& self, const std::string& name, bool activations,
+                          bool training, nb::handle input, nb::handle output, nb::handle gate) {
+  array_holder arrays;
+  const sec::any_tensor in = arrays.view(input);
+  const sec::any_tensor out = arrays.view(output);
+  const auto passed = gate.is_none() ? std::nullopt : std::optional(arrays.view(gate));
+  self.on(in.location(), [&](auto& ex, sec::pruner& p) {
+    if (!activations) {
+      training ? p.forward(ex, name, in, out) : p.evaluate(ex, name, in, out);
+      return passed ? p.backward(ex, name, in, *passed, *passed) : void();
+    }
+    auto& state = p.activation_qat(ex, name);
+    const auto values = in.view(ex.space());
+    training ? state.forward(ex, values, out.view(ex.space()))
+             : state.evaluate(ex, values, out.view(ex.space()));
+    if (passed) {
+      state.backward(ex, values, passed->view(ex.space()), passed->view(ex.space()));
+    }
+  });
+}
+
+template <class T>
+nb::bytearray bytes_in(const sec::tensor_view<const T>& values) {
+  return nb::bytearray(values.data(), static_cast<std::size_t>(values.size()) * sizeof(T));
+}
+
+inline nb::tuple describe(const sec::quant_params<>& params) {
+  return nb::make_tuple(to_string(params.grid()), extents_of(params.units().block()),
+                        extents_of(params.units().grid()), bytes_in(params.scales()),
+                        bytes_in(params.zero_points()), params.tensor_scale()[0]);
+}
+
+/// For each weight, its codes and its parameters.
+inline nb::dict convert(shared_pruner& self, const held_model& model) {
+  const auto packed = self.on(model, [&](auto& ex, sec::pruner& p) {
+    sec::cpu home{sec::cpu_options{1}};
+    std::map<std::string, sec::quantized_tensor<>> on_host;
+    for (const auto& one : p.convert(ex, model.tensors)) {
+      on_host.emplace(one.first, one.second.to(home));
+    }
+    return on_host;
+  });
+  nb::dict result;
+  for (const auto& one : packed) {
+    result[nb::cast(one.first)] =
+        nb::make_tuple(bytes_in(one.second.codes()), describe(one.second.params()));
+  }
+  return result;
+}
+
+inline nb::object activation_params(shared_pruner& self, const std::string& name) {
+  const auto found = self.on(self.location(), [&](auto& ex, sec::pruner& p) {
+    sec::cpu home{sec::cpu_options{1}};
+    const auto& state = p.activation_qat(ex, name);
+    return state.has_params() ? std::optional(state.params().to(home)) : std::nullopt;
+  });
+  return found ? nb::object(describe(*found)) : nb::none();
+}
+
+/// The grid is that of the recipe's only rule.
+inline void dequantize(const std::string& recipe, const std::vector<std::int64_t>& block,
+                       nb::handle codes, nb::handle scales, nb::handle zero_points,
+                       double tensor_scale, nb::handle array) {
+  array_holder arrays;
+  const sec::any_tensor out = arrays.view(array);
+  const sec::any_grid grid = sec::io::parse_recipe(recipe).rules.at(0).quantize.value().grid;
+  const sec::blocks unit{sec::shape(block)};
+  const sec::any_view<> steps = arrays.view(scales).view();
+  sec::cpu home{sec::cpu_options{1}};
+  const sec::quantized_tensor<> packed(
+      home, arrays.view(codes).as<const std::uint8_t>(sec::host{}), out.shape(),
+      grid.is_integer() ? sec::quant_params<>(home, grid, unit, out.shape(), steps,
+                                              arrays.view(zero_points).view())
+                        : sec::quant_params<>(home, grid, unit, out.shape(), steps,
+                                              sec::nvfp4_scale{tensor_scale}));
+  run_on(out.location(), [&](auto& ex) { sec::dequantize(ex, packed.to(ex), out); });
+}
+
+inline void bind_quantized(nb::module_& scope) {
+  scope.def("fake_quantize", fake_quantize, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+            nb::arg(), nb::arg().none());
+  scope.def("convert", convert);
+  scope.def("activation_params", activation_params);
+  scope.def("dequantize", dequantize);
+}
+
+}  // namespace native
