@@ -8,6 +8,7 @@
 #include "secateur/core/unit.hpp"
 #include "secateur/cpu/backend.hpp"
 #include "secateur/cpu/executor.hpp"
+#include "secateur/distributed/replicas.hpp"
 #include "secateur/mask/apply.hpp"
 #include "secateur/mask/channels.hpp"
 #include "secateur/mask/convert.hpp"

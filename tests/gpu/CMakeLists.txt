@@ -2,7 +2,7 @@
 
 set(device_cases ${conformance_cases} ${model_cases} gpu/devices.cpp gpu/placement.cpp
   gpu/scratch.cpp gpu/streams.cpp)
-set(host_parts ${oracles} support/tensor.cpp gpu/main.cpp)
+set(host_parts ${oracles} model/on_threads.cpp support/tensor.cpp gpu/main.cpp)
 list(TRANSFORM device_cases PREPEND ${PROJECT_SOURCE_DIR}/tests/)
 list(TRANSFORM host_parts PREPEND ${PROJECT_SOURCE_DIR}/tests/)
 

@@ -52,7 +52,7 @@ struct trainer : network {
     std::mt19937_64 noise(generator);
     const auto next = [&] { return static_cast<double>(noise() % 2001) / 1000 - 1; };
     const sec::any_tensor batch = own("batch", tensor({next(), next(), next(), 9 * next()}, {4}));
-    pruning.activation_qat(ex, "fc").forward(ex, batch.view(ex.space()), batch.view(ex.space()));
+    pruning.forward_activations(ex, "fc", batch, batch);
     const double pull = read(ex, "batch")[0];
     const char* const layers[] = {"conv", "bias", "fc", "head"};
     for (const std::string name : layers) {
@@ -68,7 +68,9 @@ struct trainer : network {
     for (const std::string name : layers) {
       numbers weights = read(ex, name);
       numbers momentum = read(ex, name + " momentum");
-      const numbers gradient = read(ex, name + " gradient");
+      numbers gradient = read(ex, name + " gradient");
+      pruning.ranks().sum(std::span(gradient));
+      pruning.ranks().broadcast(std::as_writable_bytes(std::span(gradient)), 0);
       for (std::size_t i = 0; i < weights.size(); ++i) {
         momentum[i] = 0.9 * momentum[i] + gradient[i];
         weights[i] -= 0.1 * momentum[i];

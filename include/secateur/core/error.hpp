@@ -38,6 +38,10 @@ class nan_error : public error {
         tensor_(tensor),
         index_(index) {}
 
+  /// With another message.
+  nan_error(const error& message, std::int64_t tensor, std::int64_t index)
+      : error(message), tensor_(tensor), index_(index) {}
+
   /// The position of the criterion in its range, or of the tensor in its model; else 0.
   [[nodiscard]] std::int64_t tensor() const noexcept { return tensor_; }
   /// The row-major index in the grid of units.

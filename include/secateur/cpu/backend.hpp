@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "secateur/core/buffer.hpp"
+#include "secateur/cpu/digit_counts.hpp"
 #include "secateur/cpu/histograms.hpp"
 #include "secateur/cpu/huge_pages.hpp"
 #include "secateur/cpu/lowering.hpp"
@@ -164,6 +165,19 @@ struct backend<cpu> {
                             const count_limits* limits = nullptr) {
     select(ex, tensors, field_at, bits, [&](const auto* sources) {
       return select_lowest_keys(ex, sources, tensors, bits, k, limits);
+    });
+  }
+
+  /// Calls `search(bits of a key, count)`, where `count(digit_query, counts)` writes to zeroed
+  /// counts on the host how many of the fields' units have each digit. NaN ranks above all else.
+  template <class FieldAt, class Search>
+  static void count_digits(cpu& ex, std::int64_t tensors, const FieldAt& field_at,
+                           const selection_bits* bits, const unit_places* places,
+                           const Search& search) {
+    with_key_sources(ex, tensors, field_at, bits, [&]<class Key>(const key_source<Key>* sources) {
+      search(8 * int{sizeof(Key)}, [&](const digit_query& query, std::int64_t* counts) {
+        count_key_digits(ex, sources, tensors, places, query, counts);
+      });
     });
   }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "secateur/gpu/digit_counts.cuh"
 #include "secateur/gpu/lowering.cuh"
 #include "secateur/gpu/mask_kernels.cuh"
 #include "secateur/gpu/observation.cuh"
@@ -178,6 +179,27 @@ struct primitives {
       if (units > 0) {
         select_lowest_units(ex, sources.upload(ex), units, k);
       }
+    });
+  }
+
+  template <class FieldAt, class Search>
+  static void count_digits(gpu& ex, std::int64_t tensors, const FieldAt& field_at,
+                           const selection_bits* bits, const unit_places* places,
+                           const Search& search) {
+    with_gpu_key(tensors, field_at, [&]<class Key>(Key /*unused*/) {
+      using source = source_for<Key, FieldAt>;
+      scratch_scope scope(ex);
+      job_list<placed_source<source>> sources(scope, tensors);
+      lower<Key>(ex, scope, tensors, field_at, bits,
+                 [&](const source& one) { sources.add(placed_source<source>{one, *places++}); });
+      const auto jobs = sources.upload(ex);
+      constexpr std::int64_t digits = digit_query::most_digits;
+      auto* const found = scope.take<std::uint64_t>(digits);
+      search(8 * int{sizeof(Key)}, [&](const digit_query& query, std::int64_t* counts) {
+        fill(ex, found, digits, 0);
+        launch_tasks(ex, jobs, count_placed_digits<source>{query, found});
+        read_bytes(ex, found, digits * sizeof *found, counts);
+      });
     });
   }
 

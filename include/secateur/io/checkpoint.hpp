@@ -26,6 +26,8 @@ struct resume_options {
   bool optimizer_state = true;
   /// As in `load_options`.
   criterion_table criteria = {};
+  /// The ranks that resume together, however many saved.
+  distribution among = {};
 };
 
 /// A checkpoint, checked whole and memory-mapped. A damaged file or a newer version is an error.
@@ -102,28 +104,49 @@ class checkpoint {
   }
 
   /// Writes the saved values into every tensor of a model, wherever it is: on the host or with the
-  /// executor. If one is missing, or has another type or shape, none changes.
+  /// executor. A shard gets its slice. If one is missing, or has another type or shape, none
+  /// changes.
   template <executor Executor>
   SECATEUR_INLINE void restore(Executor& ex, const model& into,
                                restore_options options = {}) const {
-    const auto odd =
-        options.optimizer_state ? detail::odd_state::refuse : detail::odd_state::ignore_all;
-    detail::run_copies(ex, detail::plan_copies(ex, tensors(), file_.path().string(), into, odd));
+    const model saved = detail::slices_of(tensors(), into);
+    detail::run_copies(ex, copies(ex, saved, into, options.optimizer_state));
   }
 
   /// Restores a model, and returns the pruner with its state beside the weights: both or neither.
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE pruner resume(Executor& ex, const model& into,
                                               const resume_options& options = {}) const {
-    detail::pruner_state state =
-        detail::pruner_access::state(load_pruner(load_options{host{}, options.criteria}));
-    detail::require_fitting(ex, *state.plan, into);
-    detail::states_on(ex, state);
-    restore(ex, into, restore_options{options.optimizer_state});
+    detail::pruner_state state;
+    model saved;
+    std::vector<detail::tensor_copy> planned;
+    const auto together = [&](const auto& work) {
+      detail::conference(options.among.ranks, detail::conference::small_frame).hold(work);
+    };
+    together([&](detail::conference& ranks) {
+      state = detail::pruner_access::state(load_pruner(load_options{host{}, options.criteria}));
+      ranks.expect_same(detail::fingerprint_of(detail::entry_of(file_, detail::checksum_key)),
+                        "checkpoint");
+    });
+    state = detail::distribute_state(ex, state, into, options.among);
+    together([&](detail::conference& /*ranks*/) {
+      detail::require_fitting(ex, *state.plan, into);
+      saved = detail::slices_of(tensors(), into);
+      planned = copies(ex, saved, into, options.optimizer_state);
+    });
+    detail::run_copies(ex, planned);
     return detail::pruner_access::make(std::move(state));
   }
 
  private:
+  template <class Executor>
+  SECATEUR_INLINE std::vector<detail::tensor_copy> copies(Executor& ex, const model& saved,
+                                                          const model& into,
+                                                          bool with_state) const {
+    const auto odd = with_state ? detail::odd_state::refuse : detail::odd_state::ignore_all;
+    return detail::plan_copies(ex, saved, file_.path().string(), into, odd);
+  }
+
   template <class Work>
   std::invoke_result_t<Work> about_file(const Work& work) const {
     return detail::about([&] { return file_.path().string(); }, work);

@@ -128,6 +128,7 @@ class pruner_reader {
         json_fields::refuse("shape", fields.at("shape"), "a list of extents");
       }
       tensor.shape = fields.at("shape").get<std::vector<std::uint64_t>>();
+      tensor.local_shape = tensor.shape;
       tensor.is_floating = fields.need<bool>("floating");
       tensor.owner = fields.need<std::size_t>("owner");
       if (tensor.owner >= result.size() || result[tensor.owner].owner != tensor.owner ||

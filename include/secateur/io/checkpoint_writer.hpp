@@ -48,6 +48,9 @@ struct checkpoint_content {
     std::vector<std::string> names;
     view_set seen;
     for_each_part(given, [&](const model_part& part) {
+      if (part.tensor.shard) {
+        fail(named(part.tensor.name), " is a shard; gather the model, or call save_checkpoint");
+      }
       if (part.state == nullptr) {
         list.emplace_back(layer_json(part.tensor))["pinned"] = part.tensor.pinned_to_host;
       } else if (part.state->find('/') != std::string::npos) {
@@ -108,6 +111,9 @@ struct checkpoint_content {
   }
 
   void add_pruner(const pruner_state& live) {
+    if (live.plan->is_sharded) {
+      fail("the pruner has shards; gather it, or call save_checkpoint");
+    }
     host_destination home;
     const auto& states =
         keep(std::visit([&](const auto& some) { return copy_states(home, some); }, live.tensors));
@@ -227,12 +233,28 @@ class checkpoint_writer {
   nlohmann::ordered_json model_ = nlohmann::ordered_json::array();
 };
 
-/// Saves a model and its pruner.
+inline namespace SECATEUR_BASELINE {
+
+/// Saves a model, its pruner, and text for `set_text`. Among ranks it is collective: rank 0 gathers
+/// the shards on its host and writes the one file that a single process would.
 template <executor Executor>
-SECATEUR_INLINE void save_checkpoint(Executor& ex, const model& tensors, const pruner& pruning,
-                                     const std::filesystem::path& path) {
-  checkpoint_writer().add(ex, tensors).add(pruning).save(path);
+void save_checkpoint(Executor& ex, const model& tensors, const pruner& pruning,
+                     const std::filesystem::path& path, const metadata& text = {}) {
+  const bool sharded = detail::pruner_access::state(pruning).plan->is_sharded;
+  const std::optional<pruner> whole = sharded ? pruning.gathered(ex) : std::nullopt;
+  detail::conference(pruning.ranks(), detail::conference::small_frame)
+      .hold([&](detail::conference& ranks) {
+        const detail::gathered_model all = detail::gather_model(ex, ranks, tensors);
+        if (ranks.rank() == 0) {
+          checkpoint_writer out;
+          for (const auto& entry : text) {
+            out.set_text(entry.first, entry.second);
+          }
+          out.add(ex, all.views).add(whole ? *whole : pruning).save(path);
+        }
+      });
 }
 
+}  // namespace SECATEUR_BASELINE
 }  // namespace io
 }  // namespace SECATEUR_NAMESPACE

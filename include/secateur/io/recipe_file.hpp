@@ -91,23 +91,6 @@ inline any_grid read_grid(json_fields& fields) {
   return grid;
 }
 
-/// Calls `use(key, field)` for each field of a policy.
-template <class Policy, class User>
-void for_each_field(Policy& policy, const User& use) {
-  if constexpr (requires { policy.running; }) {
-    use("running", policy.running);
-  }
-  if constexpr (requires { policy.rate; }) {
-    use("rate", policy.rate);
-  }
-  if constexpr (requires { policy.percent; }) {
-    use("percent", policy.percent);
-  }
-  if constexpr (requires { policy.bins; }) {
-    use("bins", policy.bins);
-  }
-}
-
 inline std::optional<quantization> read_quantization(json_fields& rule, const char* key,
                                                      bool running) {
   if (rule.find(key) == nullptr) {

@@ -11,8 +11,8 @@
 #include <variant>
 #include <vector>
 
+#include "secateur/model/limited_selection.hpp"
 #include "secateur/model/model.hpp"
-#include "secateur/prune/limited_selection.hpp"
 #include "secateur/prune/taylor.hpp"
 
 namespace SECATEUR_NAMESPACE {

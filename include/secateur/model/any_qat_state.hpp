@@ -3,6 +3,7 @@
 #include <utility>
 #include <variant>
 
+#include "secateur/distributed/replicas.hpp"
 #include "secateur/model/recipe.hpp"
 #include "secateur/quant/convert.hpp"
 #include "secateur/quant/qat_state.hpp"
@@ -51,10 +52,16 @@ class any_qat_state {
 
   template <executor Executor, class In, class Out>
   SECATEUR_INLINE void forward(Executor& ex, const In& in, const Out& out) {
+    forward(ex, communicator(), in, out);
+  }
+  /// For a batch of which each rank has a part.
+  template <executor Executor, class In, class Out>
+  SECATEUR_INLINE void forward(Executor& ex, const communicator& ranks, const In& in,
+                               const Out& out) {
     if (!is_observing()) {
       return evaluate(ex, in, out);
     }
-    visit([&](auto& state) { state.forward(ex, in, out); });
+    visit([&](auto& state) { secateur::forward(ex, ranks, state, in, out); });
   }
   template <executor Executor, class In, class Out>
   SECATEUR_INLINE void evaluate(Executor& ex, const In& in, const Out& out) const {
@@ -70,6 +77,20 @@ class any_qat_state {
       return secateur::fake_quantize_backward(ex, in, gradient, params_for(ex, in), out);
     }
     visit([&](const auto& state) { state.backward(ex, in, gradient, out); });
+  }
+
+  /// Merges the observers, which must have one policy, and takes the new parameters.
+  template <executor Executor>
+  SECATEUR_INLINE void merge(Executor& ex, const any_qat_state& other) {
+    if (state_.index() != other.state_.index()) {
+      detail::fail("cannot merge QAT states with different kinds of observer");
+    }
+    visit([&]<class State>(State& state) {
+      state.observer().merge(ex, std::get<State>(other.state_).observer());
+      if (state.observer().batches() > 0) {
+        state.refresh(ex);
+      }
+    });
   }
 
   void set_observing(bool on) {

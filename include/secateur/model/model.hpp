@@ -29,6 +29,34 @@ inline std::string to_string(layer_kind kind) {
   return names[static_cast<std::size_t>(kind)];
 }
 
+/// Says that a tensor is one rank's slice of a larger one. It may be all of that, or empty.
+struct shard {
+  int axis = 0;
+  /// The index along the axis at which the slice starts.
+  std::int64_t offset = 0;
+  /// The extent of the whole tensor along the axis.
+  std::int64_t whole = 0;
+};
+
+namespace detail {
+
+inline shape with_extent(const shape& extents, int axis, std::int64_t extent) {
+  std::vector<std::int64_t> changed(extents.begin(), extents.end());
+  changed[axis] = extent;
+  return changed;
+}
+
+inline shape whole_shape(const shape& own, const shard& part) {
+  if (part.axis < 0 || part.axis >= own.rank() || part.offset < 0 || part.whole < 0 ||
+      own[part.axis] > part.whole - part.offset) {
+    fail("shape ", own, " cannot be the shard from index ", part.offset, " of ", part.whole,
+         " on axis ", part.axis);
+  }
+  return with_extent(own, part.axis, part.whole);
+}
+
+}  // namespace detail
+
 struct tensor_options {
   layer_kind kind = layer_kind::other;
   /// Of a convolution.
@@ -41,6 +69,8 @@ struct tensor_options {
   std::map<std::string, any_tensor> state = {};
   /// The tensor is on the host, and no placement of a checkpoint moves it.
   bool pinned_to_host = false;
+  /// Without it, every rank has the whole tensor. Its gradient and state are sliced alike.
+  std::optional<secateur::shard> shard = {};
 };
 
 struct model_tensor : tensor_options {

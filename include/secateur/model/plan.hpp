@@ -10,7 +10,8 @@
 #include <tuple>
 #include <vector>
 
-#include "secateur/model/tensor_plan.hpp"
+#include "secateur/core/digit_query.hpp"
+#include "secateur/model/fingerprints.hpp"
 
 // Who competes with whom. All that can be checked without the weights is checked here, so a recipe
 // that cannot end where it says is refused before training starts.
@@ -58,6 +59,7 @@ struct pool {
   counting count = counting::units;
   std::int64_t total = 0;
   std::int64_t target = 0;  ///< Unless the budget is `per_row` or `n_of_m`.
+  bool is_spread = false;   ///< Whether it has a tensor of which the ranks hold shards.
   bool on_host = false;     ///< Whether its scores are stored and solved there.
 };
 
@@ -83,7 +85,15 @@ class plan {
     for (tensor_plan& tensor : tensors) {
       tensor.pruned_in = tensors[tensor.owner].pruned_in;
       tensor.scaled_in = tensors[tensor.owner].scaled_in;
+      is_sharded = is_sharded || tensor.shard;
     }
+    for (std::size_t t = 0; t < tensors.size(); ++t) {
+      if (tensors[t].shard && tensors[t].pruned_in && tensors[t].owner == t) {
+        about_tensor(tensors[t].name, [&] { check_shard(t); });
+      }
+    }
+    tensors_fingerprint = fingerprint_of(tensors);
+    recipe_fingerprint = fingerprint_of(recipe, tensors);
   }
 
   [[nodiscard]] std::size_t position(std::string_view name) const {
@@ -102,13 +112,58 @@ class plan {
   /// Elements, for a tensor that has no mask.
   [[nodiscard]] unit unit_at(std::size_t t) const { return tensors[t].pruned_in.value_or(unit{}); }
   [[nodiscard]] tiling units(std::size_t t) const { return {tensors[t].shape, unit_at(t)}; }
+  [[nodiscard]] tiling local_units(std::size_t t) const {
+    return {tensors[t].local_shape, unit_at(t)};
+  }
+  /// Otherwise each rank has a part of every unit.
+  [[nodiscard]] bool has_whole_units(std::size_t t) const {
+    const auto& part = tensors[t].shard;
+    return !part || units(t).block()[part->axis] == 1;
+  }
+  /// Where this rank's units lie among those of the whole tensor.
+  [[nodiscard]] unit_places places(std::size_t t) const {
+    const auto& part = tensors[t].shard;
+    if (!part || !has_whole_units(t)) {
+      return {};
+    }
+    const std::int64_t inner = split_at(units(t).grid(), part->axis).inner;
+    return {part->offset * inner, tensors[t].local_shape[part->axis] * inner, part->whole * inner};
+  }
   [[nodiscard]] int input_axis(std::size_t t) const { return detail::input_axis(layer(t)); }
 
   secateur::recipe recipe;
   std::vector<tensor_plan> tensors;
   std::vector<pool> pools;
+  bool is_sharded = false;
+  std::uint64_t tensors_fingerprint = 0;
+  std::uint64_t recipe_fingerprint = 0;
 
  private:
+  void check_shard(std::size_t t) const {
+    const rule& own = rule_of(t);
+    const int axis = tensors[t].shard.value().axis;
+    const built_in by = criterion_access::kind(own.by);
+    const auto refuse = [&](const std::string& what) {
+      fail(what, " is not supported for a shard along axis ", axis);
+    };
+    if (const tiling laid = units(t); !laid.is_by_channels() && !laid.is_by_elements()) {
+      refuse(concat("a unit of shape ", laid.block()));
+    }
+    const bool adds = by == built_in::l1 || by == built_in::l2 || by == built_in::taylor;
+    if (is_scored(t) && (by == built_in::fpgm || !(adds || has_whole_units(t)))) {
+      refuse("the criterion " + own.by.name());
+    }
+    const auto is_axis = [&](int given) { return resolve_axis(given, tensors[t].shape) == axis; };
+    if (const auto* const rows = std::get_if<per_row>(&own.budget);
+        rows && !is_axis(rows->axis())) {
+      refuse("per_row, whose rows it cuts,");
+    }
+    if (const auto* const pattern = std::get_if<n_of_m>(&own.budget);
+        pattern && is_axis(pattern->axis().value_or(input_axis(t)))) {
+      refuse("a pattern, whose groups it may cut,");
+    }
+  }
+
   /// The names of a shared weight may differ in kind.
   [[nodiscard]] const tensor_plan& layer(std::size_t t) const { return tensors[selected_as_[t]]; }
 
@@ -195,19 +250,8 @@ class plan {
 
   /// Rules with the same key prune alike.
   [[nodiscard]] static auto key_of(const rule& given) {
-    const double amount = std::visit(
-        []<class Budget>(const Budget& budget) {
-          if constexpr (std::is_same_v<Budget, prune_count>) {
-            return static_cast<double>(budget.count());
-          } else if constexpr (std::is_base_of_v<share_budget, Budget>) {
-            return budget.share();
-          } else {
-            return 0.0;
-          }
-        },
-        given.budget);
-    return std::tuple(given.budget.index(), amount, given.by.name(), unit_text(unit_of(given)),
-                      given.count, given.pool);
+    return std::tuple(given.budget.index(), amount_of(given.budget), given.by.name(),
+                      unit_text(unit_of(given)), given.count, given.pool);
   }
 
   /// The runs of a convolution's channels that must stay equal. A depthwise one loses whole groups.
@@ -319,12 +363,18 @@ class plan {
     const bool single = std::holds_alternative<elements>(unit_of(own));
     count_limits possible;
     for (const unit_set& set : one.sets) {
+      for (const auto* members : {&set.scored, &set.followers}) {
+        for (const std::size_t t : *members) {
+          one.is_spread = one.is_spread || tensors[t].shard;
+        }
+      }
       one.total += set.counted(set.units, one.count);
       possible.least += set.counted(set.limits().least, one.count);
       possible.most += set.counted(set.most, one.count);
       one.on_host = one.on_host || set.scored.size() > 1 || !set.followers.empty() ||
                     set.step > 1 || (one.count == counting::weights && !single);
     }
+    one.on_host = one.on_host || (one.is_spread && !single);
     if (const auto* const count = std::get_if<prune_count>(&own.budget)) {
       one.target = count->count();
     } else if (std::holds_alternative<global>(own.budget) ||

@@ -26,13 +26,16 @@ struct pruner_access;
 ///
 /// The weights of a call must be with its executor, and the state follows them there. A call that
 /// throws changes nothing. A value: copies are independent.
+///
+/// Among ranks, making it, its rounds, `accumulate` and `forward_activations` are collective.
 class pruner {
  public:
   /// Prunes nothing yet. An error if the recipe does not fit the model, or cannot reach its
   /// targets.
   template <executor Executor>
-  SECATEUR_INLINE pruner(Executor& ex, const model& tensors, const secateur::recipe& given)
-      : state_(detail::new_state(ex, tensors, given)) {}
+  SECATEUR_INLINE pruner(Executor& ex, const model& tensors, const secateur::recipe& given,
+                         const distribution& among = {})
+      : state_(detail::new_distributed_state(ex, tensors, given, among)) {}
 
   pruner(const pruner&) = default;
   pruner(pruner&&) noexcept = default;
@@ -128,6 +131,13 @@ class pruner {
     detail::backward_weight(ex, state_, name, weight, gradient, out);
   }
 
+  /// A training pass of a layer's activations, whose range is that of the batches of all ranks.
+  template <executor Executor>
+  SECATEUR_INLINE void forward_activations(Executor& ex, std::string_view name,
+                                           const any_tensor& in, const any_tensor& out) {
+    activation_qat(ex, name).forward(ex, ranks(), in.view(ex.space()), out.view(ex.space()));
+  }
+
   /// The codes of every quantized weight, under its first name: exactly what `evaluate` gives while
   /// quantizing. Training can go on as if this had not been called.
   template <executor Executor>
@@ -159,7 +169,7 @@ class pruner {
   template <executor Executor, memory_space Space>
   SECATEUR_INLINE void set_mask(Executor& ex, std::string_view name, const mask<Space>& bits) {
     detail::about_tensor(name, [&] {
-      detail::require_same_shape("it", plan_of(name).shape, "the mask", bits.shape());
+      detail::require_same_shape("it", plan_of(name).local_shape, "the mask", bits.shape());
     });
     held(detail::states_on(ex, state_)[plan_of(name).owner].bits, name, "mask") = bits.to(ex);
   }
@@ -178,6 +188,33 @@ class pruner {
     return pruner(detail::copy_state(ex, state_));
   }
 
+  /// This pruner, which has no shards, as that of one of some ranks. Its state is cut as the
+  /// tensors of `parts` are, and those that `parts` lacks stay whole. Collective.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE pruner distributed(Executor& ex, const model& parts,
+                                                   const distribution& among) const {
+    return pruner(detail::distribute_state(ex, state_, parts, among));
+  }
+  /// The pruner of one process. With shards it is collective, and only rank 0 gets it.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE std::optional<pruner> gathered(Executor& ex) const {
+    std::optional<detail::pruner_state> whole = detail::gather_state(ex, state_);
+    return whole ? std::optional(pruner(std::move(*whole))) : std::nullopt;
+  }
+  /// Whether all ranks are at one step, with the same scales and the same masks of whole tensors.
+  /// It is one small exchange.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE bool is_same_on_all_ranks(Executor& ex) {
+    return detail::is_same_everywhere(ex, state_);
+  }
+  /// For replicas in one process: adds the Taylor sums and the activations that a pruner on any
+  /// device has seen. `to` then replicates the result.
+  template <executor Executor>
+  SECATEUR_INLINE void merge(Executor& ex, const pruner& other) {
+    detail::merge_state(ex, state_, other.state_);
+  }
+
+  [[nodiscard]] const communicator& ranks() const { return state_.among.ranks; }
   [[nodiscard]] const secateur::recipe& recipe() const { return state_.plan->recipe; }
   /// One for each tensor of the model, in its order.
   [[nodiscard]] const std::vector<tensor_plan>& plan() const { return state_.plan->tensors; }

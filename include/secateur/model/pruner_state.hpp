@@ -14,6 +14,18 @@
 
 // What a pruner holds, and how it follows the weights from place to place.
 
+namespace SECATEUR_NAMESPACE {
+
+/// The ranks that share a pruner's work.
+struct distribution {
+  communicator ranks = {};
+  /// Whether the gradients of whole tensors are the same on every rank already, as under PyTorch's
+  /// DistributedDataParallel. Otherwise each batch's Taylor scores are added over the ranks.
+  bool averaged_gradients = false;
+};
+
+}  // namespace SECATEUR_NAMESPACE
+
 namespace SECATEUR_NAMESPACE::detail {
 
 /// All but `activations` belong to the owner of a shared weight.
@@ -44,6 +56,7 @@ struct pruner_state {
   location where;
   std::int64_t step = 0;
   std::shared_ptr<const rewind_point> origin;
+  distribution among = {};
 };
 
 /// Fails unless the model has the plan's tensor t, in its shape.
@@ -51,8 +64,8 @@ inline const model_tensor& counterpart(const plan& planned, const model& tensors
   const tensor_plan& wanted = planned.tensors[t];
   const bool in_order = t < tensors.tensors().size() && tensors.tensors()[t].name == wanted.name;
   const model_tensor& found = in_order ? tensors.tensors()[t] : tensors.at(wanted.name);
-  if (found.values.shape() != wanted.shape) {
-    fail("the pruner's mask or scales have shape ", wanted.shape, " but ", named(wanted.name),
+  if (found.values.shape() != wanted.local_shape) {
+    fail("the pruner's mask or scales have shape ", wanted.local_shape, " but ", named(wanted.name),
          " has shape ", found.values.shape());
   }
   return found;
@@ -113,8 +126,8 @@ tensor_states<space_of<Executor>> copy_states(Executor& ex, const tensor_states<
 template <class Executor>
 pruner_state copy_state(Executor& ex, const pruner_state& from) {
   const auto copy = [&](const auto& states) { return any_tensor_states(copy_states(ex, states)); };
-  pruner_state result{from.plan, std::visit(copy, from.tensors), ex.space(), from.step,
-                      from.origin};
+  pruner_state result{from.plan, std::visit(copy, from.tensors), ex.space(), from.step, from.origin,
+                      from.among};
   if (from.origin && !from.origin->on_host && result.where != from.where) {
     result.origin = std::make_shared<const rewind_point>(
         rewind_point{from.origin->tensors.to(ex), false, from.origin->quantizers});
@@ -152,12 +165,13 @@ pruner_state new_state(Executor& ex, const model& tensors, const recipe& given) 
     if (tensor.owner != t || !tensor.pruned_in) {
       continue;
     }
-    const auto [other, is_new] = starts.emplace(tensors.tensors()[t].values.data(), &tensor.name);
-    if (!is_new) {
+    const auto [other, is_new] = starts.emplace(
+        tensor.local_shape.size() > 0 ? tensors.tensors()[t].values.data() : nullptr, &tensor.name);
+    if (!is_new && tensor.local_shape.size() > 0) {
       fail(named(tensor.name), " and ", named(*other->second),
            " are different views of one memory, so their masks would clash; exclude one");
     }
-    states[t].bits.emplace(ex, tensor.shape);
+    states[t].bits.emplace(ex, tensor.local_shape);
   }
   return {planned, std::move(states), ex.space(), 0, nullptr};
 }

@@ -1,14 +1,15 @@
 #pragma once
 
-#include <cmath>
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <numeric>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "secateur/model/pruner_state.hpp"
-#include "secateur/model/unit_solver.hpp"
+#include "secateur/model/host_selection.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
@@ -35,75 +36,23 @@ struct round_report {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// Makes the criteria's inputs, and names the tensor in their errors.
-template <class Executor, class Space = space_of<Executor>>
-struct criterion_inputs {
-  criterion_inputs(Executor& executor, const plan& rules, const model& tensors)
-      : ex(executor), planned(rules), views(tensors), gradients(rules.tensors.size()) {
-    // Any name of a shared weight may bring its gradient.
-    for (std::size_t t = planned.tensors.size(); t-- > 0;) {
-      if (planned.tensors[t].pruned_in && counterpart(planned, views, t).gradient) {
-        gradients[planned.tensors[t].owner] = counterpart(planned, views, t).gradient;
-      }
-    }
-  }
-
-  criterion_input<Space> operator[](std::size_t t) const {
-    const tensor_plan& tensor = planned.tensors[t];
-    criterion_input<Space> input{tensor.name,
-                                 view_for(ex, tensor.name, counterpart(planned, views, t).values),
-                                 planned.unit_at(t)};
-    if (const std::optional<any_tensor>& gradient = gradients[t]) {
-      about([&] { return "the gradient of " + named(tensor.name); },
-            [&] {
-              require_same_shape("it", gradient->shape(), "the weight", tensor.shape);
-              input.given_gradient = gradient->view(ex.space());
-            });
-    }
-    return input;
-  }
-
-  /// Runs and waits for work whose `nan_error` gives a position in `among`.
-  template <class Work>
-  void naming_nan([[maybe_unused]] const std::vector<std::size_t>& among, const Work& work) const {
-#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
-    try {
-      work();
-      ex.wait();
-    } catch (const nan_error& failure) {
-      raise_nan(among[failure.tensor()], failure.index());
-    }
-#else
-    work();
-    ex.wait();
-#endif
-  }
-
-  [[noreturn]] void raise_nan(std::size_t t, std::int64_t index) const {
-    raise(nan_error(static_cast<std::int64_t>(t), index, planned.tensors[t].name));
-  }
-
-  Executor& ex;
-  const plan& planned;
-  const model& views;
-  std::vector<std::optional<any_tensor>> gradients;
-};
-
 /// One round. Every pool chooses its units into scratch, and only then do the masks change.
 template <class Executor, class Space = space_of<Executor>>
 class pruning_round {
  public:
   /// `share_now(target)` says how far each share has come.
-  pruning_round(Executor& ex, const plan& planned, tensor_states<Space>& states,
-                const model& tensors, std::function<double(double)> share_now)
+  pruning_round(Executor& ex, conference& ranks, pruner_state& state, const model& tensors,
+                std::function<double(double)> share_now)
       : ex_(ex),
-        plan_(planned),
-        states_(states),
-        inputs_(ex, planned, tensors),
+        ranks_(ranks),
+        plan_(*state.plan),
+        states_(states_on(ex, state)),
+        inputs_(ex, plan_, tensors, ranks),
+        needs_sums_(ranks.size() > 1 && !state.among.averaged_gradients),
         share_now_(std::move(share_now)),
         scratch_(ex),
-        bits_(states.size()),
-        pruned_(states.size()) {}
+        bits_(states_.size()),
+        pruned_(states_.size()) {}
 
   round_report run() {
     ex_.wait();  // so that an earlier fault is not taken for this round's
@@ -112,16 +61,16 @@ class pruning_round {
     for (const pool& one : plan_.pools) {
       report.budgets.push_back(choose(one));
     }
+    share_choices();
+    ranks_.meet();
     ops::spread_units(
         ex_, std::ssize(masked_), [&](std::int64_t i) { return pair(i, bits_[masked_[i]].result); },
         true);
     for (const std::size_t t : masked_) {
       states_[t].sums.reset();
-      if (has_budget(plan_.rule_of(t))) {
-        report.weights += bits_[t].elements;
-        report.pruned += secateur::count_pruned(ex_, mask_of(t));
-      }
     }
+    count_weights(report);
+    ranks_.close_quietly();
     return report;
   }
 
@@ -131,7 +80,7 @@ class pruning_round {
   writable_mask_view<Space> mask_of(std::size_t t) { return states_[t].bits.value().view(); }
 
   unit_bits<writable_mask_view<Space>> pair(std::int64_t i, const std::uint64_t* words) {
-    return {plan_.units(masked_[i]), mask_of(masked_[i]), const_cast<std::uint64_t*>(words)};
+    return {plan_.local_units(masked_[i]), mask_of(masked_[i]), const_cast<std::uint64_t*>(words)};
   }
 
   /// Finds what is pruned so far, and where each tensor's choice goes.
@@ -140,12 +89,12 @@ class pruning_round {
     for (std::size_t t = 0; t < states_.size(); ++t) {
       if (states_[t].bits) {
         masked_.push_back(t);
-        words += staged_words(plan_.units(t), selection_mode::tighten);
+        words += staged_words(plan_.local_units(t), selection_mode::tighten);
       }
     }
     auto* staged = scratch_.template take<std::uint64_t>(words);
     for (const std::size_t t : masked_) {
-      const tiling units = plan_.units(t);
+      const tiling units = plan_.local_units(t);
       selection_bits& own = bits_[t];
       own = selection_bits{units.shape().size(), units.grid().size(), nullptr, nullptr, staged};
       pruned_[t] = secateur::count_pruned(ex_, mask_of(t));
@@ -164,6 +113,7 @@ class pruning_round {
     for (const std::size_t t : masked_) {
       pruned_[t] = own_units(t) ? count_clear(ex_, own_units(t), bits_[t].units) : pruned_[t];
     }
+    add_over_ranks(pruned_);
   }
 
   budget_report choose(const pool& one) {
@@ -185,6 +135,9 @@ class pruning_round {
       if (accumulated && !sums) {
         fail(named(plan_.tensors[t].name), " had no gradient in any batch since the last round");
       }
+      if (own.by.is_taylor() && !sums && needs_sums_ && !plan_.tensors[t].shard) {
+        fail("the ranks' gradients differ, so call accumulate before a round that ranks by taylor");
+      }
       inputs.emplace_back(inputs_[t]).accumulator = sums ? &*sums : nullptr;
       bits.push_back(bits_[t]);
     }
@@ -203,14 +156,21 @@ class pruning_round {
     } else {
       std::vector<count_limits> limits;
       report.target = target_now(one, limits);
-      report.reached = one.on_host ? solve(one, *by, inputs, limits, report.target)
-                                   : allow_for_pruned(scored, limits, report.target);
-      if (!one.on_host) {
-        select(limited_count{report.reached, limits});
+      if (one.on_host) {
+        report.reached =
+            host_selection<Executor>(inputs_, bits_, one).run(*by, inputs, limits, report.target);
+        return report;
       }
+      report.reached = allow_for_pruned(scored, limits, report.target);
+      const rank_slices slices = one.is_spread ? slices_of(scored, bits) : rank_slices{ranks_};
+      select(limited_count{report.reached, limits, one.is_spread ? &slices : nullptr});
       return report;
     }
-    report.reached = report.target = count_clear(ex_, bits[0].result, bits[0].units);
+    report.target = count_clear(ex_, bits[0].result, bits[0].units);
+    if (one.is_spread) {
+      ranks_.sum(std::span(&report.target, 1));
+    }
+    report.reached = report.target;
     return report;
   }
 
@@ -250,95 +210,88 @@ class pruning_round {
     return std::max(least, target);
   }
 
-  /// A channel is gone if any of its tensors has lost it.
-  void add_losses(scored_units& sum, std::size_t t) {
-    if (const selection_bits& own = bits_[t]; own.kept_units != nullptr) {
-      std::vector<std::uint64_t> kept(word_count(own.units));
-      ops::read_bytes(ex_, own.kept_units, mask_bytes(own.units), kept.data());
-      for (std::int64_t u = 0; u < own.units; ++u) {
-        sum.pruned[u] = sum.pruned[u] || (kept[u / 64] >> u % 64 & 1U) == 0;
-      }
+  /// The slices of a pool's tensors. One that every rank has whole counts as rank 0's alone.
+  rank_slices slices_of(const std::vector<std::size_t>& scored, std::vector<selection_bits>& bits) {
+    rank_slices slices{ranks_};
+    for (std::size_t i = 0; i < scored.size(); ++i) {
+      slices.places.emplace_back(plan_.places(scored[i])).first += slices.positions;
+      slices.positions += slices.whole_units.emplace_back(plan_.tensors[scored[i]].shape.size());
+      bits[i].units = speaks_for(plan_, ranks_, scored[i]) ? bits[i].units : 0;
     }
+    return slices;
   }
 
-  void add_scores(scored_units& sum, std::size_t t, const ranker<Executor>& by,
-                  const criterion_input<Space>& input, counting count) {
-    const selection_bits& own = bits_[t];
-    const tiling units = plan_.units(t);
-    typename ops::scratch scratch(ex_);
-    auto* const staged = scratch.template take<double>(own.units);
-    by.write_scores(ex_, input, own, tensor_view{ex_.space(), staged, units.grid()});
-    std::vector<double> scores(own.units);
-    ops::read_bytes(ex_, staged, scores.size() * sizeof(double), scores.data());
-    add_losses(sum, t);
-    for (std::int64_t u = 0; u < own.units; ++u) {
-      if (!sum.pruned[u] && std::isnan(sum.scores[u] += scores[u])) {
-        inputs_.raise_nan(t, u);
-      }
-      if (count == counting::weights) {
-        sum.weights[u] += weights_in(units, u);
-      }
+  /// Turns a count for each tensor into that of the whole tensor.
+  void add_over_ranks(std::vector<std::int64_t>& counts) {
+    for (std::size_t t = 0; t < counts.size(); ++t) {
+      counts[t] = speaks_for(plan_, ranks_, t) ? counts[t] : 0;
     }
+    ranks_.sum(std::span(counts));
   }
 
-  static std::int64_t weights_in(const tiling& units, std::int64_t unit) {
-    std::int64_t size = 1;
-    for (int axis = units.grid().rank(); axis-- > 0; unit /= units.grid()[axis]) {
-      const std::int64_t first = unit % units.grid()[axis] * units.block()[axis];
-      size *= std::min(units.block()[axis], units.shape()[axis] - first);
+  /// Replicas take rank 0's masks, so they agree even if their weights do not yet.
+  void share_choices() {
+    std::vector<std::size_t> whole;
+    std::size_t bytes = 0;
+    for (const std::size_t t : masked_) {
+      if (!plan_.tensors[t].shard && ranks_.size() > 1) {
+        whole.push_back(t);
+        bytes += mask_bytes(bits_[t].units);
+      }
     }
-    return size;
+    if (whole.empty()) {
+      return;
+    }
+    std::vector<std::byte> words(bytes);
+    const auto for_each_choice = [&](const auto& copy) {
+      std::byte* at = words.data();
+      for (const std::size_t t : whole) {
+        copy(bits_[t].result, mask_bytes(bits_[t].units), at);
+        at += mask_bytes(bits_[t].units);
+      }
+    };
+    for_each_choice(
+        [&](void* own, std::size_t size, void* at) { ops::read_bytes(ex_, own, size, at); });
+    ranks_.broadcast(words, 0);
+    for_each_choice(
+        [&](void* own, std::size_t size, void* at) { ops::write_bytes(ex_, at, size, own); });
   }
 
-  std::int64_t solve(const pool& one, const ranker<Executor>& by,
-                     const std::vector<criterion_input<Space>>& inputs,
-                     const std::vector<count_limits>& limits, std::int64_t target) {
-    std::vector<scored_units> sets;
-    auto input = inputs.begin();
-    for (const unit_set& set : one.sets) {
-      const auto size = static_cast<std::size_t>(set.units);
-      scored_units sum{std::vector<double>(size),
-                       std::vector<bool>(size),
-                       std::vector<std::int64_t>(one.count == counting::weights ? size : 0),
-                       set.groups,
-                       set.step,
-                       set.limits()};
-      if (one.sets.size() == 1 && one.target < one.total && set.step > 1) {
-        // Rounding to a multiple should not be what empties a tensor.
-        sum.limits.most = std::min(sum.limits.most, set.units - set.step);
-      }
-      for (const std::size_t t : set.scored) {
-        add_scores(sum, t, by, *input++, one.count);
-      }
-      for (const std::size_t t : set.followers) {
-        add_losses(sum, t);
-      }
-      sets.push_back(std::move(sum));
-    }
-    const std::int64_t reached = target == one.target
-                                     ? solve_units(sets, target)
-                                     : solve_part_way(sets, one.target, limits, target);
-    for (std::size_t s = 0; s < sets.size(); ++s) {
-      const unit_set& set = one.sets[s];
-      std::vector<std::uint64_t> kept(word_count(set.units));
-      for (std::int64_t u = 0; u < set.units; ++u) {
-        kept[u / 64] |= std::uint64_t{!sets[s].pruned[u]} << u % 64;
-      }
-      std::uint64_t* const chosen = bits_[set.scored[0]].result;
-      ops::write_bytes(ex_, kept.data(), mask_bytes(set.units), chosen);
-      for (const auto* members : {&set.scored, &set.followers}) {
-        for (const std::size_t t : *members) {
-          bits_[t].result = chosen;
+  /// Where a pool's units are single elements, it has counted them already.
+  void count_weights(round_report& report) {
+    std::vector<std::int64_t> counts(states_.size());
+    bool counted = true;
+    for (std::size_t p = 0; p < plan_.pools.size(); ++p) {
+      const pool& one = plan_.pools[p];
+      const rule& own = plan_.recipe.rules[one.rule];
+      const bool known =
+          !one.on_host && std::holds_alternative<elements>(unit_of(own)) && !has_pattern(own);
+      report.pruned += known ? report.budgets[p].reached : 0;
+      counted = counted && known;
+      for (const unit_set& set : one.sets) {
+        report.weights += set.weights;
+        for (const std::size_t t : set.scored) {
+          counts[t] = known ? 0 : secateur::count_pruned(ex_, mask_of(t));
         }
       }
     }
-    return reached;
+    if (!counted) {
+      add_over_ranks(counts);
+    }
+    report.pruned = std::accumulate(counts.begin(), counts.end(), report.pruned);
+  }
+
+  static bool has_pattern(const rule& own) {
+    return std::holds_alternative<per_row>(own.budget) ||
+           std::holds_alternative<n_of_m>(own.budget);
   }
 
   Executor& ex_;
+  conference& ranks_;
   const plan& plan_;
   tensor_states<Space>& states_;
   criterion_inputs<Executor> inputs_;
+  bool needs_sums_;
   std::function<double(double)> share_now_;
   typename ops::scratch scratch_;
   std::vector<std::size_t> masked_;

@@ -36,6 +36,11 @@ struct tensor_plan {
   std::optional<unit> pruned_in = {};
   /// Set if its weights are quantized.
   std::optional<unit> scaled_in = {};
+
+  /// With a shard, `shape` is that of the whole tensor, and `local_shape` that of this rank's
+  /// slice.
+  std::optional<secateur::shard> shard = {};
+  secateur::shape local_shape = {};
 };
 
 namespace detail {
@@ -46,11 +51,48 @@ inline std::vector<tensor_plan> describe(const model& tensors) {
   for (const model_tensor& one : tensors.tensors()) {
     result.push_back({one.name, one.values.shape(), one.values.floating_dtype().has_value(),
                       one.kind, one.groups, one.bias, views.first_like(one.values, result.size())});
+    result.back().local_shape = one.values.shape();
+    if ((result.back().shard = one.shard)) {
+      result.back().shape =
+          about_tensor(one.name, [&] { return whole_shape(one.values.shape(), *one.shard); });
+    }
   }
   return result;
 }
 
 inline bool has_budget(const rule& given) { return given.budget.index() != 0; }
+
+/// The share or the count; 0 for a pattern.
+inline double amount_of(const any_budget& given) {
+  return std::visit(
+      []<class Budget>(const Budget& budget) {
+        if constexpr (std::is_same_v<Budget, prune_count>) {
+          return static_cast<double>(budget.count());
+        } else if constexpr (std::is_base_of_v<share_budget, Budget>) {
+          return budget.share();
+        } else {
+          return 0.0;
+        }
+      },
+      given);
+}
+
+/// Calls `use(key, field)` for each field of a policy.
+template <class Policy, class User>
+void for_each_field(Policy& policy, const User& use) {
+  if constexpr (requires { policy.running; }) {
+    use("running", policy.running);
+  }
+  if constexpr (requires { policy.rate; }) {
+    use("rate", policy.rate);
+  }
+  if constexpr (requires { policy.percent; }) {
+    use("percent", policy.percent);
+  }
+  if constexpr (requires { policy.bins; }) {
+    use("bins", policy.bins);
+  }
+}
 
 inline rule_unit unit_of(const rule& given) {
   const built_in by = criterion_access::kind(given.by);

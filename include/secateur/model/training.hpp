@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "secateur/model/distribution.hpp"
 #include "secateur/model/round.hpp"
 
 // The work behind a pruner's calls. Each checks all that it can before it changes anything.
@@ -79,13 +80,32 @@ void apply_state(Executor& ex, pruner_state& state, const model& tensors, bool o
   targets.run(states_on(ex, state));
 }
 
+/// A round, which also applies the masks if it is one of the schedule's.
 template <class Executor>
 round_report tighten_state(Executor& ex, pruner_state& state, const model& tensors,
-                           std::function<double(double)> share_now) {
-  require_fitting(ex, *state.plan, tensors);
-  auto& states = states_on(ex, state);
-  round_report report =
-      pruning_round<Executor>(ex, *state.plan, states, tensors, std::move(share_now)).run();
+                           const std::function<double(double)>& share_now, bool applies = false) {
+  round_report report;
+  conference(state.among.ranks, digit_query::most_digits).hold([&](conference& ranks) {
+    const plan& planned = *state.plan;
+    require_fitting(ex, planned, tensors);
+    const auto targets =
+        applies ? std::optional<masking<Executor>>(std::in_place, ex, planned, tensors, false)
+                : std::nullopt;
+    // The types and the kind of executor decide how wide the keys are.
+    std::uint64_t hash = planned.recipe_fingerprint;
+    for (std::size_t t = 0; ranks.size() > 1 && t < planned.tensors.size(); ++t) {
+      if (planned.tensors[t].pruned_in) {
+        mix_in(hash, counterpart(planned, tensors, t).values.type(),
+               +states_on(ex, state)[t].sums.has_value());
+      }
+    }
+    mix_in(hash, +location(ex.space()).is_host(), share_now(0.5));
+    ranks.expect_same(hash, "step, types of weights, accumulated gradients or kind of device");
+    report = pruning_round<Executor>(ex, ranks, state, tensors, share_now).run();
+    if (targets) {
+      targets->run(states_on(ex, state));
+    }
+  });
   report.step = state.step;
   return report;
 }
@@ -94,23 +114,23 @@ round_report tighten_state(Executor& ex, pruner_state& state, const model& tenso
 template <class Executor>
 std::optional<round_report> advance(Executor& ex, pruner_state& state, const model& tensors,
                                     std::int64_t step) {
-  const masking<Executor> targets(ex, *state.plan, tensors, false);
   const schedule timing = state.plan->recipe.schedule;
   std::optional<round_report> report;
   if (state.step < timing.end && timing.round_after(state.step) == step) {
-    report =
-        tighten_state(ex, state, tensors, [&](double all) { return timing.share_at(step, all); });
+    report = tighten_state(
+        ex, state, tensors, [&](double all) { return timing.share_at(step, all); }, true);
     report->step = step;
+  } else {
+    apply_state(ex, state, tensors, false);
   }
-  targets.run(states_on(ex, state));
   state.step = step;
   return report;
 }
 
 template <class Executor, class Space = space_of<Executor>>
-void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
+void accumulate_batch(Executor& ex, conference& ranks, pruner_state& state, const model& tensors) {
   const std::shared_ptr<const plan> planned = state.plan;
-  const criterion_inputs<Executor> all(ex, *planned, tensors);
+  const criterion_inputs<Executor> all(ex, *planned, tensors, ranks);
   std::vector<std::size_t> among;
   std::vector<criterion_input<Space>> inputs;
   std::int64_t words = 0;
@@ -118,7 +138,7 @@ void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
     if (all.gradients[t] && has_budget(planned->rule_of(t)) && planned->rule_of(t).by.is_taylor()) {
       among.push_back(t);
       inputs.push_back(all[t]);
-      words += word_count(planned->units(t).grid().size());
+      words += word_count(planned->local_units(t).grid().size());
     }
   }
   if (among.empty()) {
@@ -139,7 +159,7 @@ void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
   std::vector<count_limits> limits;
   std::vector<std::optional<taylor_accumulator<Space>>> first_sums(among.size());
   for (std::size_t i = 0; i < among.size(); ++i) {
-    const tiling units = planned->units(among[i]);
+    const tiling units = planned->local_units(among[i]);
     const std::uint64_t* const kept = states[among[i]].bits.value().view().words();
     bits.push_back({units.shape().size(), units.grid().size(), kept,
                     units.is_by_elements() ? kept : nullptr, staged});
@@ -156,13 +176,35 @@ void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
     gradient_ranker<Executor>(taylor_form::square_of_sum)
         ->select(ex, inputs, limited_count{0, limits}, bits.data());
   });
+  ranks.expect_same(fingerprint_of(std::as_bytes(std::span(among))), "tensors with gradients");
+  std::vector<std::optional<taylor_accumulator<Space>>> of_all_ranks(among.size());
+  for (std::size_t i = 0; i < among.size(); ++i) {
+    if (ranks.size() > 1 && !state.among.averaged_gradients && !planned->tensors[among[i]].shard) {
+      auto& batch = of_all_ranks[i].emplace(ex, inputs[i].weight.shape(), inputs[i].unit,
+                                            form_of(planned->rule_of(among[i]).by));
+      accumulator_access::update(ex, batch, inputs[i].weight, inputs[i].gradient(), bits[i]);
+      add_over_ranks(ex, ranks, batch);
+    }
+  }
+  ranks.close();
   for (std::size_t i = 0; i < among.size(); ++i) {
     auto& sums = states[among[i]].sums;
     if (!sums) {
       sums = std::move(first_sums[i]);
     }
-    accumulator_access::update(ex, sums.value(), inputs[i].weight, inputs[i].gradient(), bits[i]);
+    if (const auto& batch = of_all_ranks[i]) {
+      sums.value().merge(ex, *batch);
+    } else {
+      accumulator_access::update(ex, sums.value(), inputs[i].weight, inputs[i].gradient(), bits[i]);
+    }
   }
+}
+
+template <class Executor>
+void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
+  conference(state.among.ranks, conference::small_frame).hold([&](conference& ranks) {
+    accumulate_batch(ex, ranks, state, tensors);
+  });
 }
 
 template <class Executor>
@@ -223,9 +265,13 @@ void with_weight(Executor& ex, pruner_state& state, std::string_view name, const
   const any_view<Space> values = view_for(ex, name, weight);
   tensor_state<Space>& own = states_on(ex, state)[tensor.owner];
   about_tensor(name, [&] {
+    if (tensor.shard && values.shape() != tensor.shape) {
+      fail("the pruner quantizes a sharded weight only whole, in shape ", tensor.shape,
+           "; gather it first");
+    }
     require_same_shape("it", values.shape(), "the pruner's", tensor.shape);
     any_qat_state<Space>* const quantizer = own.weights ? &*own.weights : nullptr;
-    if (own.bits) {
+    if (own.bits && !tensor.shard) {  // a gathered weight has its zeros instead
       use(quantizer, masked<Space>{values, *own.bits});
     } else {
       use(quantizer, values);
@@ -269,7 +315,7 @@ auto convert_weights(Executor& ex, pruner_state& state, const model& tensors) {
   for (std::size_t t = 0; t < planned->tensors.size(); ++t) {
     const tensor_plan& tensor = planned->tensors[t];
     if (tensor.owner == t && tensor.scaled_in) {
-      with_weight(ex, state, tensor.name, counterpart(*planned, tensors, t).values,
+      with_weight(ex, state, tensor.name, tensors.at(tensor.name).values,
                   [&](const any_qat_state<Space>* quantizer, const auto& in) {
                     result.try_emplace(tensor.name, ex, in, quantizer->params_for(ex, in));
                     ex.wait();

@@ -42,6 +42,8 @@ void check_policy(const Policy& policy, const unit& by) {
   }
 }
 
+struct observer_access;
+
 /// The unit when none is given.
 inline unit only_unit(const any_grid& grid) {
   if (!grid.standard_unit().spans_tensor()) {
@@ -213,6 +215,7 @@ class observer {
   template <observer_policy, memory_space>
   friend class observer;
   friend class qat_state<Policy, Space>;
+  friend struct detail::observer_access;
 
   template <class From>
   observer(const observer<Policy, From>& other, detail::buffer<Space> bytes)

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <numeric>
 #include <span>
 #include <vector>
 
+#include "secateur/distributed/digit_search.hpp"
 #include "secateur/prune/selection.hpp"
 
 namespace SECATEUR_NAMESPACE {
@@ -15,6 +17,8 @@ namespace detail {
 struct limited_count {
   std::int64_t count;
   std::span<const count_limits> limits;
+  /// Set if the tensors are spread over ranks. The counts are then those of the whole.
+  const rank_slices* slices = nullptr;
 };
 
 inline namespace SECATEUR_BASELINE {
@@ -40,6 +44,18 @@ void choose_units(Executor& ex, Criteria criteria, std::int64_t tensors,
     const auto field_at = [&](std::int64_t i) -> const auto& {
       return field_of(criteria[among[i]]);
     };
+    if (const rank_slices* const slices = budget.slices) {
+      std::vector<unit_places> places;
+      for (const std::int64_t t : among) {
+        places.push_back(slices->places[t]);
+      }
+      backend<Executor>::count_digits(ex, std::ssize(among), field_at, own.data(), places.data(),
+                                      [&](int key_bits, const auto& count) {
+                                        k = own_share(slices->ranks, k, key_bits, slices->positions,
+                                                      count);
+                                      });
+      limits = nullptr;
+    }
     backend<Executor>::select_lowest(ex, std::ssize(among), field_at, own.data(), k, limits);
   };
 
@@ -47,14 +63,21 @@ void choose_units(Executor& ex, Criteria criteria, std::int64_t tensors,
   std::iota(open.begin(), open.end(), 0);
   bool limited = false;
   for (const std::int64_t t : open) {
-    limited = limited || budget.limits[t].least > 0 || budget.limits[t].most < bits[t].units;
+    const std::int64_t units = budget.slices ? budget.slices->whole_units[t] : bits[t].units;
+    limited = limited || budget.limits[t].least > 0 || budget.limits[t].most < units;
   }
   std::int64_t k = budget.count;
   select(open, k, limited ? budget.limits.data() : nullptr);
   for (std::vector<std::int64_t> counts(tensors); limited; select(open, k, nullptr)) {
-    std::int64_t excess = -k;
+    std::fill(counts.begin(), counts.end(), 0);
     for (const std::int64_t t : open) {
       counts[t] = count_clear(ex, bits[t].result, bits[t].units);
+    }
+    if (budget.slices) {
+      budget.slices->ranks.sum(std::span(counts));
+    }
+    std::int64_t excess = -k;
+    for (const std::int64_t t : open) {
       excess += budget.limits[t].clamp(counts[t]);
     }
     std::vector<std::int64_t> still_open;
