@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -10,6 +11,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -79,9 +81,13 @@ class array_holder {
 struct held_model {
   void add(const std::string& name, nb::handle values, sec::layer_kind kind, std::int64_t groups,
            const std::string& bias, nb::handle gradient,
-           const std::map<std::string, nb::object>& state, bool pinned) {
+           const std::map<std::string, nb::object>& state, bool pinned,
+           const std::optional<std::array<std::int64_t, 3>>& shard) {
     sec::tensor_options options{kind, groups, bias};
     options.pinned_to_host = pinned;
+    if (shard) {
+      options.shard = sec::shard{static_cast<int>((*shard)[0]), (*shard)[1], (*shard)[2]};
+    }
     if (!gradient.is_none()) {
       options.gradient = arrays.view(gradient);
     }

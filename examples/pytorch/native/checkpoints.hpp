@@ -37,11 +37,7 @@ inline void save(shared_pruner& self, const held_model& model,
                  const std::map<std::string, std::string>& text,
                  const std::filesystem::path& path) {
   self.on(model, [&](auto& ex, sec::pruner& p) {
-    sec::io::checkpoint_writer out;
-    for (const auto& entry : text) {
-      out.set_text(entry.first, entry.second);
-    }
-    out.add(ex, model.tensors).add(p).save(path);
+    sec::io::save_checkpoint(ex, model.tensors, p, path, text);
   });
 }
 

@@ -24,7 +24,7 @@ NB_MODULE(_native, scope) {
       .def("add", &held_model::add, nb::arg("name"), nb::arg("values"),
            nb::arg("kind") = sec::layer_kind::other, nb::arg("groups") = 1, nb::arg("bias") = "",
            nb::arg("gradient") = nb::none(), nb::arg("state") = nb::dict(),
-           nb::arg("pinned") = false);
+           nb::arg("pinned") = false, nb::arg("shard") = nb::none());
   scope.def("read_recipe", [](const std::filesystem::path& path) {
     return sec::io::recipe_json(sec::io::read_recipe(path));
   });

@@ -11,6 +11,7 @@
 #include <secateur/io/checkpoint.hpp>
 
 #include "masks.hpp"
+#include "ranks.hpp"
 
 namespace native {
 
@@ -30,9 +31,11 @@ class shared_pruner {
  public:
   explicit shared_pruner(sec::pruner pruner) : pruner_(std::move(pruner)) {}
 
-  /// Returns `work(pruner)`. Whoever holds the lock never waits for the GIL.
+  /// Returns `work(pruner)`. Collectives take the GIL under the lock, so no thread may do the
+  /// reverse.
   template <class Work>
   auto locked(const Work& work) {
+    const gil_released released;
     const std::lock_guard lock(mutex_);
     return work(pruner_);
   }
@@ -60,10 +63,30 @@ class shared_pruner {
 
 using pruner_ptr = std::unique_ptr<shared_pruner>;
 
-inline pruner_ptr make_pruner(const held_model& model, const std::string& json) {
+inline pruner_ptr make_pruner(const held_model& model, const std::string& json, nb::handle group) {
   const sec::recipe given = sec::io::parse_recipe(json);
-  return run_on(location_of(model.tensors, sec::plan_for(model.tensors, given)), [&](auto& ex) {
-    return std::make_unique<shared_pruner>(sec::pruner(ex, model.tensors, given));
+  const sec::distribution among = distribution_of(group);
+  std::vector<sec::tensor_plan> plan;
+  try {
+    plan = sec::plan_for(model.tensors, given);
+  } catch (const sec::error&) {
+    // The pruner raises it again, and on every rank.
+  }
+  return run_on(location_of(model.tensors, plan), [&](auto& ex) {
+    return std::make_unique<shared_pruner>(sec::pruner(ex, model.tensors, given, among));
+  });
+}
+
+inline void distribute(shared_pruner& self, const held_model& parts, nb::handle group) {
+  const sec::distribution among = distribution_of(group);
+  self.on(self.location(),
+          [&](auto& ex, sec::pruner& p) { p = p.distributed(ex, parts.tensors, among); });
+}
+
+inline pruner_ptr gather(shared_pruner& self) {
+  return self.on(self.location(), [](auto& ex, const sec::pruner& p) {
+    std::optional<sec::pruner> whole = p.gathered(ex);
+    return whole ? std::make_unique<shared_pruner>(std::move(*whole)) : nullptr;
   });
 }
 
@@ -99,7 +122,14 @@ inline void bind_pruner(nb::module_& scope) {
   using model = const held_model&;
   const auto read = [](auto get) { return [get](self_type& self) { return self.locked(get); }; };
   nb::class_<self_type>(scope, "Pruner")
-      .def_static("make", make_pruner)
+      .def_static("make", make_pruner, nb::arg(), nb::arg(), nb::arg("group") = nb::none())
+      .def("distribute", distribute, nb::arg(), nb::arg().none())
+      .def("gathered", gather)
+      .def("is_same_on_all_ranks",
+           [](self_type& self) {
+             return self.on(self.location(),
+                            [](auto& ex, auto& p) { return p.is_same_on_all_ranks(ex); });
+           })
       .def("copy", read([](sec::pruner& p) { return std::make_unique<self_type>(p); }))
       .def("plan", describe_plan)
       .def("recipe", read([](sec::pruner& p) { return sec::io::recipe_json(p.recipe()); }))

@@ -25,7 +25,7 @@ inline void fake_quantize(shared_pruner& self, const std::string& name, bool act
     }
     auto& state = p.activation_qat(ex, name);
     const auto values = in.view(ex.space());
-    training ? state.forward(ex, values, out.view(ex.space()))
+    training ? p.forward_activations(ex, name, in, out)
              : state.evaluate(ex, values, out.view(ex.space()));
     if (passed) {
       state.backward(ex, values, passed->view(ex.space()), passed->view(ex.space()));

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.optim import Optimizer
 
-from . import _native
+from . import _native, _ranks
 from ._arrays import export
 from ._modules import Slot, is_dense, parameters_of, views
 from ._native import Error
@@ -86,7 +86,9 @@ class Saved:
         slots: Mapping[str, Slot],
         optimizer: Optimizer | None,
         placement: Placement,
+        among_ranks: bool,
     ) -> None:
+        self.among_ranks = among_ranks
         self.path, self.slots, self.optimizer = path, slots, optimizer
         file = _native.Checkpoint(path)
         self.pruner = file.load_pruner()
@@ -101,7 +103,10 @@ class Saved:
                 self.states.setdefault(name, {})[key] = staged
             else:
                 self.tensors[name] = staged
-                self.devices[name] = _place(device, placement) if name in slots else "cpu"
+                if name in slots:
+                    stays = among_ranks and placement is None
+                    own = str(slots[name].get().device)
+                    self.devices[name] = own if stays else _place(device, placement)
         self._check_tensors()
         self.optimizer_state = self._read_optimizer(file.text("optimizer"))
         into = _native.Model()
@@ -143,18 +148,23 @@ class Saved:
     def restore(self, model: torch.nn.Module) -> None:
         """Parameters stay the same objects. The optimizer puts its state where they are."""
         places = {self.devices[name] for name in self.slots}
-        if len(places) == 1:
+        if len(places) == 1 and places != {str(slot.get().device) for slot in self.slots.values()}:
             model.to(places.pop())
         for name, slot in self.slots.items():
             if str(slot.get().device) != self.devices[name]:
                 slot.module._apply(
                     functools.partial(torch.Tensor.to, device=self.devices[name]), recurse=False
                 )  # type: ignore[no-untyped-call]
-        with torch.no_grad():
-            for name, slot in self.slots.items():
-                slot.get().copy_(self.tensors[name])
+        for name, slot in self.slots.items():
+            tensor = _ranks.assign(slot.get(), self.tensors[name])
+            state = self.optimizer_state.get("state", {}).get(name, {})
+            for key, value in state.items() if _ranks.is_sharded(tensor) else ():
+                if is_dense(value) and value.shape == tensor.shape:
+                    state[key] = _ranks.assign(torch.empty_like(tensor, dtype=value.dtype), value)
         if self.optimizer is not None:
             self.optimizer.load_state_dict(self.optimizer_state)
+        if self.among_ranks:
+            return
         if _CPU_RANDOM in self.tensors:
             torch.set_rng_state(self.tensors[_CPU_RANDOM])
         if _CUDA_RANDOM in self.tensors and (gpu := _first_gpu(self.slots)) is not None:

@@ -1,7 +1,7 @@
 """An `nn.Module` as the library's named tensors."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from torch.nn.modules.conv import _ConvNd
 from . import _native
 from ._arrays import export
 from ._native import Kind
+from ._ranks import local, shard_of
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -27,6 +28,11 @@ def descend(module: nn.Module, path: Iterable[str]) -> nn.Module | None:
             return None
         module = unwrap(child)
     return module
+
+
+def type_name(module: nn.Module) -> str:
+    """FSDP gives a module a class of its own."""
+    return type(module).__name__.removeprefix("FSDP")
 
 
 def join(prefix: str, name: str) -> str:
@@ -113,14 +119,14 @@ def _layer(name: str, slot: Slot) -> tuple[Kind, int, str]:
         groups = module.groups
     elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
         kind = Kind.embedding
-    elif type(module).__name__ == "Conv1D":  # GPT-2's linear layer, stored as [in, out]
+    elif type_name(module) == "Conv1D":  # GPT-2's linear layer, stored as [in, out]
         kind = Kind.transposed_linear
     bias = attribute.replace("weight", "bias")
     has_bias = bias != attribute and module._parameters.get(bias) is not None
     return kind, groups, name.removesuffix(attribute) + bias if has_bias else ""
 
 
-def is_dense(value: object) -> bool:
+def is_dense(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
@@ -128,7 +134,8 @@ def describe(slots: Mapping[str, Slot]) -> _native.Model:
     """With all that a recipe may ask about."""
     model = _native.Model()
     for name, slot in slots.items():
-        model.add(name, export(slot.get()), *_layer(name, slot))
+        tensor = slot.get()
+        model.add(name, export(local(tensor)), *_layer(name, slot), shard=shard_of(name, tensor))
     return model
 
 
@@ -148,9 +155,10 @@ def views(
         gradient = tensor.grad if gradients and tensor.is_leaf else None
         model.add(
             name,
-            export(tensor),
-            gradient=export(gradient) if is_dense(gradient) else None,
-            state={key: export(value) for key, value in own.items() if is_dense(value)},
+            export(local(tensor)),
+            gradient=export(local(gradient)) if is_dense(gradient) else None,
+            state={key: export(local(value)) for key, value in own.items() if is_dense(value)},
+            shard=shard_of(name, tensor),
         )
     return model
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from ._modules import join, modules_of
+from ._modules import join, modules_of, type_name
 from ._native import Error
 
 ConfigList: TypeAlias = Sequence[Mapping[str, Any]]
@@ -29,7 +29,7 @@ def _selected(model: nn.Module, entry: Mapping[str, Any], where: str) -> list[st
     if not any(key in entry for key in _SELECTORS):
         raise Error(f"{where} selects nothing; give it one of {', '.join(_SELECTORS)}")
     modules = {
-        ".".join(path): type(module).__name__
+        ".".join(path): type_name(module)
         for path, module in modules_of(model)
         if module._parameters.get("weight") is not None
     }

@@ -17,7 +17,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import _checkpoints, _native, _nni, _qat
+from . import _checkpoints, _native, _nni, _qat, _ranks
+from ._arrays import export
+from ._core import Core
 from ._masks import Mask
 from ._modules import Slot, describe, find_slots, is_ingredient, parameters_of, unwrap, views
 from ._native import Error
@@ -84,17 +86,29 @@ class Pruner:
         *,
         by: str | None = None,
         schedule: Mapping[str, Any] | None = None,
+        distributed: bool = True,
     ) -> None:
         """Prunes nothing yet, but starts any quantization-aware training.
 
         `recipe` is a recipe's JSON as a dictionary, the path of one, or NNI's `config_list`. `by`
         and `schedule` replace its criteria and its schedule.
+
+        Whenever torch.distributed has several ranks, they prune together, and each must make the
+        same calls; `distributed=False` leaves this pruner alone.
         """
         model = unwrap(model)
-        text = to_json(recipe_for(model, recipe, by, schedule))
-        self._attach(model, _native.Pruner.make(describe(find_slots(model)), text))
+        world = _ranks.world() if distributed else None
+        with _ranks.together(world is not None):
+            _ranks.reshard(model)
+            text = to_json(recipe_for(model, recipe, by, schedule))
+            tensors = describe(find_slots(model))
+        native = _native.Pruner.make(tensors, text, None if world is None else _ranks.Group())
+        self._attach(model, native, distributed)
+        self._core.world, self._core.shards = world, self._shards()
 
-    def _attach(self, model: nn.Module, native: _native.Pruner, replace: bool = False) -> None:
+    def _attach(
+        self, model: nn.Module, native: _native.Pruner, distributed: bool, replace: bool = False
+    ) -> None:
         plan, slots = plan_of(native), find_slots(model)
         weights = [(slots[one.name], one.owner) for one in plan if one.quantized]
         inputs = [slots[one.name] for one in plan if one.quantizes_inputs]
@@ -103,7 +117,7 @@ class Pruner:
         self._masked = {one.name: slots[one.name] for one in plan if one.masked}
         self._worked_on = self._masked | quantized
         self._by_gradient = [one.name for one in plan if one.by_gradient and one.masked]
-        self._core = _qat.Quantizer(native, quantized)
+        self._core = Core(native, quantized, distributed)
         for other in _live_pruners():
             masks, scales = self._overlap(other)
             if replace and (masks or scales):
@@ -191,12 +205,29 @@ class Pruner:
 
     # Pruning
 
-    def _views(self, gradients: bool = True) -> _native.Model:
-        return views(self._worked_on, self._optimizers, gradients)
+    def _shards(self) -> dict[str, _ranks.Shard]:
+        found = {name: _ranks.shard_of(name, slot.get()) for name, slot in self._worked_on.items()}
+        return {name: shard for name, shard in found.items() if shard is not None}
+
+    def _current(self, collective: bool = False) -> _native.Pruner:
+        """The native pruner, cut as the parameters are by now."""
+        _ranks.reshard(self.model)
+        if (shards := self._shards()) != self._core.shards:
+            self._core.distribute(describe(find_slots(self.model)), shards)
+        elif collective:
+            self._core.join_ranks()
+        return self._engine
+
+    def _views(self) -> _native.Model:
+        return views(self._worked_on, self._optimizers, True)
 
     def _follow(self) -> None:
         """Any call brings the state to the weights, and this one has nothing else to do."""
-        self._engine.apply_to_gradients(views(self._worked_on))
+        self._current().apply_to_gradients(views(self._worked_on))
+
+    def is_same_on_all_ranks(self) -> bool:
+        """Whether the ranks are at one step, with the same masks and scales. One small exchange."""
+        return self._current(True).is_same_on_all_ranks()
 
     @staticmethod
     def _written(slots: Mapping[str, Slot]) -> None:
@@ -205,35 +236,35 @@ class Pruner:
 
     def step(self) -> RoundReport | None:
         """Counts a step of the schedule, prunes if a round falls on it, and applies the masks."""
-        report = self._engine.step(self._views())
+        report = self._current(True).step(self._views())
         self._written(self._masked)
         return report
 
     def next_round(self) -> RoundReport:
         """Skips to the schedule's next round, and prunes. With no schedule that is the only one."""
-        report = self._engine.next_round(self._views())
+        report = self._current(True).next_round(self._views())
         self._written(self._masked)
         return report
 
     def tighten(self, fraction: float = 1) -> RoundReport:
         """Prunes to this fraction of every target, for a schedule of your own."""
-        report = self._engine.tighten(self._views(), fraction)
+        report = self._current(True).tighten(self._views(), fraction)
         self.apply()
         return report
 
     def apply(self) -> None:
         """Masks weights, gradients and optimizer state. Optimizer steps do this by themselves."""
-        self._engine.apply(self._views())
+        self._current().apply(self._views())
         self._written(self._masked)
 
     def apply_to_gradients(self) -> None:
         """For before gradients are clipped. Optimizer steps do this by themselves."""
-        self._engine.apply_to_gradients(views(self._worked_on, (), True))
+        self._current().apply_to_gradients(views(self._worked_on, (), True))
 
     def accumulate(self) -> None:
         """Adds the gradients as they stand to the next round's Taylor scores."""
         if self._by_gradient:
-            self._engine.accumulate(views(self._worked_on, (), True))
+            self._current(True).accumulate(views(self._worked_on, (), True))
 
     def _is_trained_by(self, optimizer: Optimizer) -> bool:
         trained = set(parameters_of(optimizer))
@@ -255,7 +286,12 @@ class Pruner:
         An optimizer need not be given if it has stepped since the pruner was made.
         """
         self._note(optimizer)
-        self._engine.set_rewind_point(views(find_slots(self.model), self._optimizers), on_host)
+        engine = self._current(True)
+        if self._core.world is not None:  # as wrapping the model would, perhaps only later
+            for parameter in self.model.parameters():
+                if not _ranks.is_sharded(parameter):
+                    _ranks.take_first(parameter)
+        engine.set_rewind_point(views(find_slots(self.model), self._optimizers), on_host)
 
     def rewind(self, optimizer: Optimizer | None = None, *, seed: int | None = None) -> None:
         """Restores that copy under today's masks. Optimizer state that is newer is dropped.
@@ -264,6 +300,7 @@ class Pruner:
         from their saved values.
         """
         self._note(optimizer)
+        self._current()
         slots = find_slots(self.model)
         model = views(slots, self._optimizers)
         if seed is None:
@@ -279,7 +316,7 @@ class Pruner:
     # Masks
 
     def masks(self) -> dict[str, Mask]:
-        """By the names of their parameters."""
+        """By the names of their parameters. That of a DTensor is for this rank's slice."""
         self._follow()
         return {name: Mask(self._engine.mask_of(name)) for name in self._masked}
 
@@ -290,7 +327,8 @@ class Pruner:
             raise Error(f"secateur: the form is {form!r}, not 'nni' or 'torch'")
         result: dict[str, Any] = {}
         for name, mask in self.masks().items():
-            tensor = mask.to_array(torch.empty_like(self._masked[name].get()))
+            tensor = torch.empty_like(self._masked[name].get())
+            mask.to_array(_ranks.local(tensor))
             module, _, attribute = name.rpartition(".")
             if form == "torch":
                 result[f"{name}_mask"] = tensor
@@ -301,6 +339,7 @@ class Pruner:
     def import_masks(self, masks: Mapping[str, Any]) -> None:
         """Replaces masks with those of either exported form, and applies them. Axes of length 1
         are broadcast. A mask that prunes anything needs a parameter that the recipe masks."""
+        self._current()
         slots, chosen = find_slots(self.model), {}
         for name, flags in _nni.flatten_masks(masks).items():
             if name not in slots:
@@ -316,7 +355,7 @@ class Pruner:
                     f'but "{name}" has shape {list(shape)}'
                 )
             if name in self._masked:
-                chosen[name] = Mask(flags.expand(shape))
+                chosen[name] = Mask(_ranks.slice_like(flags.expand(shape), slots[name].get()))
             elif not flags.all():
                 raise Error(
                     f'secateur: the recipe gives "{name}" no mask; select it, with sparsity 0'
@@ -351,19 +390,30 @@ class Pruner:
 
     def convert(self) -> dict[str, Quantized]:
         """The codes of the weights that evaluation sees. Training can go on unchanged."""
-        return convert_all(self._engine, self._views(gradients=False))
+        engine, model = self._current(), _native.Model()
+        for name, slot in self._worked_on.items():
+            weight = (
+                _ranks.whole(slot.get()) if name in self._core.slots else _ranks.local(slot.get())
+            )
+            model.add(name, export(weight))
+        return convert_all(engine, model)
 
     def round_weights(self) -> None:
         """Writes the values of those codes into the parameters. After `remove`, the plain model
         then has the quantized weights, and can be exported."""
         for name, packed in self.convert().items():
-            packed.dequantize(self._core.slots[name].get())
+            weight = self._core.slots[name].get()
+            _ranks.assign(weight, packed.dequantize(_ranks.local(weight).new_empty(packed.shape)))
 
     # Saving
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """All of the pruner's state, as the bytes of a checkpoint with no model."""
-        data = bytearray(_native.to_bytes(self._engine))
+        """All of the pruner's state, as the bytes of a checkpoint with no model.
+
+        With shards it is collective, and only rank 0's has anything in it.
+        """
+        whole = self._engine.gathered() if self._core.shards else self._engine
+        data = bytearray(b"\0" if whole is None else _native.to_bytes(whole))
         return {"checkpoint": torch.frombuffer(data, dtype=torch.uint8)}
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
@@ -379,12 +429,12 @@ class Pruner:
         )
         if odd := [name for name in own | saved if own.get(name) != saved.get(name)]:
             raise Error(f'secateur: the saved pruner\'s model differs from this one in "{odd[0]}"')
-        self._core.native = native
+        self._core.replace(native)
 
     def save(self, path: str | PathLike[str], optimizer: Optimizer | None = None) -> None:
         """Writes one safetensors file, atomically: the pruner, the model, the optimizer and
-        PyTorch's random state."""
-        _checkpoints.save(path, self._engine, find_slots(self.model), optimizer)
+        PyTorch's random state. Among ranks it is collective, and rank 0 writes it whole."""
+        _checkpoints.save(path, self._current(True), find_slots(self.model), optimizer)
 
     @classmethod
     def load(
@@ -394,17 +444,22 @@ class Pruner:
         optimizer: Optimizer | None = None,
         *,
         placement: _checkpoints.Placement = None,
+        distributed: bool = True,
     ) -> Self:
         """Restores what `save` wrote, and returns its pruner, which replaces any that it overlaps.
 
         The model moves to where it was saved from, or by `placement`: "auto", a device, or a map
-        from saved devices to new ones. If the file is refused, nothing changes.
+        from saved devices to new ones. Among ranks it stays where it is by default, and each keeps
+        its own random state. If the file is refused, nothing changes.
         """
         model = unwrap(model)
-        saved = _checkpoints.Saved(path, find_slots(model), optimizer, placement)
+        among_ranks = distributed and _ranks.world() is not None
+        with _ranks.together(among_ranks):
+            _ranks.reshard(model)
+            saved = _checkpoints.Saved(path, find_slots(model), optimizer, placement, among_ranks)
         saved.restore(model)
         made = cls.__new__(cls)
-        made._attach(model, saved.pruner, replace=True)
+        made._attach(model, saved.pruner, distributed, replace=True)
         made._note(optimizer)
         made._follow()
         return made
@@ -445,7 +500,7 @@ def _before_step(
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     for pruner in _live_pruners():
         if pruner._masked and optimizer in pruner._optimizers:
-            pruner._engine.apply(views(pruner._worked_on, [optimizer]))
+            pruner._current().apply(views(pruner._worked_on, [optimizer]))
 
 
 register_optimizer_step_pre_hook(_before_step)

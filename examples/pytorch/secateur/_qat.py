@@ -5,9 +5,6 @@ form. The outermost module that is called does this for all the weights inside i
 may use a child's weight without calling the child, as `nn.MultiheadAttention` does.
 """
 
-import copy
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -17,51 +14,22 @@ from torch.utils.hooks import RemovableHandle
 
 from . import _native
 from ._arrays import export
+from ._core import Core, cores
 from ._modules import Slot, descend
-
-_quantizers: "weakref.WeakValueDictionary[int, Quantizer]" = weakref.WeakValueDictionary()
-_handles = itertools.count()
+from ._ranks import is_sharded
 
 
-class Quantizer:
-    """Owns the native pruner, and gives it a number that a compiled graph can hold."""
-
-    def __init__(self, native: _native.Pruner, slots: dict[str, Slot]) -> None:
-        self.native = native
-        self.slots = slots
-        self._register()
-
-    def _register(self) -> None:
-        self.calibrating = False
-        self.handle = next(_handles)
-        _quantizers[self.handle] = self
-
-    def __getstate__(self) -> tuple[bytes, dict[str, Slot]]:
-        return _native.to_bytes(self.native), self.slots
-
-    def __setstate__(self, state: tuple[bytes, dict[str, Slot]]) -> None:
-        self.native = _native.Checkpoint.from_bytes(state[0]).load_pruner()
-        self.slots = state[1]
-        self._register()
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "Quantizer":
-        made = memo[id(self)] = Quantizer(self.native.copy(), {})
-        made.slots = copy.deepcopy(self.slots, memo)
-        return made
-
-    def __call__(self, x: Tensor, name: str, activations: bool, layer: nn.Module) -> Tensor:
-        if torch.compiler.is_exporting():
-            raise _native.Error("secateur: a model under QAT cannot be exported; see round_weights")
-        if x.is_nested:
-            parts = [self(part, name, activations, layer) for part in x.unbind()]
-            return torch.nested.as_nested_tensor(parts, layout=x.layout)
-        # Replicas share one state, which stays with the module that they were made from.
-        given = x.to(self.slots[name].get().device) if "_is_replica" in layer.__dict__ else x
-        needs_gate = torch.is_grad_enabled() and x.requires_grad
-        result, _ = _fake_quantize(
-            given, self.handle, name, activations, layer.training, needs_gate
-        )
-        return cast(Tensor, result).to(x.device)
+def _quantize(core: Core, x: Tensor, name: str, activations: bool, layer: nn.Module) -> Tensor:
+    if torch.compiler.is_exporting():
+        raise _native.Error("secateur: a model under QAT cannot be exported; see round_weights")
+    if x.is_nested:
+        parts = [_quantize(core, part, name, activations, layer) for part in x.unbind()]
+        return torch.nested.as_nested_tensor(parts, layout=x.layout)
+    # Replicas share one state, which stays with the module that they were made from.
+    given = x.to(core.slots[name].get().device) if "_is_replica" in layer.__dict__ else x
+    needs_gate = torch.is_grad_enabled() and x.requires_grad
+    result, _ = _fake_quantize(given, core.handle, name, activations, layer.training, needs_gate)
+    return cast(Tensor, result).to(x.device)
 
 
 @torch.library.custom_op(
@@ -72,14 +40,16 @@ def _fake_quantize(
 ) -> tuple[Tensor, Tensor]:
     """The result, and where the gradient passes. Deciding that now keeps it right for a layer that
     runs again, with other scales, before its backward pass."""
-    quantizer = _quantizers[handle]
+    core = cores[handle]
     # Gradient checkpointing repeats a forward pass within the backward one.
     repeated = torch._C._current_graph_task_id() != -1
-    observes = (training or quantizer.calibrating) and not repeated
+    observes = (training or core.calibrating) and not repeated
+    if observes and activations:
+        core.join_ranks()
     out = torch.empty_like(x)
     gate = torch.ones_like(x) if needs_gate else x.new_empty(0)
     _native.fake_quantize(
-        quantizer.native,
+        core.native,
         name,
         activations,
         observes,
@@ -114,8 +84,8 @@ _fake_quantize.register_autograd(_backward, setup_context=_keep_gate)
 class _Weights:
     """The two hooks of one module, for the weights inside it."""
 
-    def __init__(self, quantizer: Quantizer, prefix: str) -> None:
-        self.quantizer = quantizer
+    def __init__(self, core: Core, prefix: str) -> None:
+        self.core = core
         self.prefix = prefix
         #: The path from the module, the attribute, and the weight's first name.
         self.weights: list[tuple[tuple[str, ...], str, str]] = []
@@ -129,8 +99,12 @@ class _Weights:
                 raise _native.Error(f'secateur: the model no longer has the tensor "{name}"')
             if "_shadowed_" + attribute not in layer.__dict__:
                 weight = getattr(layer, attribute)
+                if is_sharded(weight):
+                    if path:
+                        continue  # FSDP gathers it when a module further in is called
+                    raise _native.Error(f'secateur: QAT needs "{name}" whole, but it is a DTensor')
                 if name not in shared:
-                    shared[name] = self.quantizer(weight, name, False, layer)
+                    shared[name] = _quantize(self.core, weight, name, False, layer)
                 # A replica's weight is a plain attribute, which must come back.
                 layer.__dict__["_shadowed_" + attribute] = (self.prefix, weight)
                 layer.__dict__[attribute] = shared[name]
@@ -148,8 +122,8 @@ class _Weights:
 class _Inputs:
     """The hook that quantizes a layer's input, or the query, key and value of attention."""
 
-    def __init__(self, quantizer: Quantizer, name: str) -> None:
-        self.quantizer = quantizer
+    def __init__(self, core: Core, name: str) -> None:
+        self.core = core
         self.name = name
 
     def __call__(
@@ -166,7 +140,7 @@ class _Inputs:
             for before, after in done:
                 if before is x:  # self-attention
                     return after
-            done.append((x, self.quantizer(x, self.name, True, module)))
+            done.append((x, _quantize(self.core, x, self.name, True, module)))
             return done[-1][1]
 
         return (
@@ -179,7 +153,7 @@ class Hooks:
     """`weights` pairs slots with their first names. `inputs` are the slots of weights too."""
 
     def __init__(
-        self, quantizer: Quantizer, weights: Sequence[tuple[Slot, str]], inputs: Sequence[Slot]
+        self, core: Core, weights: Sequence[tuple[Slot, str]], inputs: Sequence[Slot]
     ) -> None:
         self.handles: list[RemovableHandle] = []
         hooks: dict[nn.Module, _Weights] = {}
@@ -187,14 +161,14 @@ class Hooks:
             for depth in range(len(slot.path) + 1):
                 module = cast(nn.Module, descend(slot.root, slot.path[:depth]))
                 if module not in hooks:
-                    own = hooks[module] = _Weights(quantizer, ".".join(slot.path[:depth]))
+                    own = hooks[module] = _Weights(core, ".".join(slot.path[:depth]))
                     self.handles.append(module.register_forward_pre_hook(own.shadow))
                     self.handles.append(module.register_forward_hook(own.restore, always_call=True))
                 hooks[module].weights.append((slot.path[depth:], slot.attribute, owner))
         self.shadows = list(hooks.items())
         # A module with several weights, or under several names, has one stream of inputs.
         for layer, name in {slot.module: slot.name for slot in reversed(inputs)}.items():
-            hook = _Inputs(quantizer, name)
+            hook = _Inputs(core, name)
             self.handles.append(layer.register_forward_pre_hook(hook, with_kwargs=True))
         self._forget_compiled_code()
 

@@ -1,0 +1,215 @@
+"""Run by torchrun, with gloo. Each rank trains on its own data. The argument is a shared folder."""
+
+import copy
+import datetime
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from nets import assert_same, keep_of, loss_on, pictures
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import secateur
+
+FOLDER = Path(sys.argv[1])
+QAT = {"quantize": {"bits": 6}, "quantize_activations": {"observer": "moving_average", "rate": 0.3}}
+
+
+def recipe(by="taylor", curve="agp", share=0.7):
+    rule = {"by": by, "global": share, "max_sparsity": 0.75, **QAT}
+    return {"rules": [rule], "schedule": {"curve": curve, "end": 6, "every": 2}}
+
+
+def net(seed=0):
+    """Sizes do not divide by the ranks, and the convolution leaves one of four with nothing."""
+    torch.manual_seed(seed)
+    layers = [nn.Conv2d(1, 5, 3), nn.ReLU(), nn.Flatten(), nn.Linear(180, 11), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(11, 4))
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(model[3], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def full(tensors):
+    return {name: getattr(t, "full_tensor", t.detach)().clone() for name, t in tensors.items()}
+
+
+def assert_equal_on_all_ranks(value):
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, value)
+    assert_same(value, everyones[0])
+
+
+def masks_of(pruner):
+    return full(pruner.export_masks("torch"))
+
+
+def train(model, pruner, optimizer, last, lottery=False):
+    while pruner.steps < last:
+        optimizer.zero_grad()
+        loss_on(model, 100 * dist.get_rank() + pruner.steps).backward()
+        pruner.accumulate()
+        optimizer.step()
+        if rewound := pruner.step() and lottery:
+            pruner.rewind()
+        assert pruner.is_same_on_all_ranks()
+        masks, weights = masks_of(pruner), full(pruner.model.state_dict())
+        scales = [one.scales for one in pruner.activation_params().values()]
+        assert len(scales) == (0 if rewound else 3)
+        assert_equal_on_all_ranks((masks, weights, scales))
+        assert not any(weights[name[:-5]][mask == 0].any() for name, mask in masks.items())
+
+
+def check_training(wrap, first, made_before):
+    """AGP on Taylor scores, and then a lottery. DDP's replicas may start from different weights."""
+    for lottery in (False, True):
+        model = net(dist.get_rank() if wrap is DistributedDataParallel else 0)
+        given = recipe("level", "lottery") if lottery else recipe()
+        wrapped = wrap(model) if first else None
+        pruner = secateur.Pruner(wrapped or model, given)
+        if made_before and not lottery:
+            pruner.remove()
+            model = copy.deepcopy(made_before)
+            (pruner,) = secateur.Pruner.of(model)
+        pruner.set_rewind_point()
+        wrapped = wrapped or wrap(model)
+        original = full(model.state_dict())
+        train(wrapped, pruner, torch.optim.Adam(model.parameters(), 0.01), 6, lottery)
+        masks = masks_of(pruner)
+        assert sum(int((one == 0).sum()) for one in masks.values()) == round(0.7 * 2069)
+        if lottery:
+            expected = {name: one * masks.get(f"{name}_mask", 1) for name, one in original.items()}
+            assert_same(full(model.state_dict()), expected)
+
+
+def check_shards_against_one_process():
+    given = {
+        "rules": [
+            {"global": 0.6, "quantize": {"bits": 3}},
+            {"names": "0.weight", "by": "l2", "sparsity": 0.4},
+        ]
+    }
+    plain, model = net(), net()
+    for one in (*plain.parameters(), *model.parameters()):
+        one.data = one.data.mul(40).round()  # many ties
+    alone = secateur.Pruner(plain, given, distributed=False)
+    pruner = secateur.Pruner(sharded(model), given)
+    with torch.no_grad():
+        model.eval()(pictures(0)[0])  # leaves gathered parameters behind
+    assert pruner.next_round() == alone.next_round()
+    assert_same(masks_of(pruner), alone.export_masks("torch"))
+    assert_same(model(pictures(0)[0]), plain.eval()(pictures(0)[0]))
+    assert_same(pruner.convert()["3.weight"].codes, alone.convert()["3.weight"].codes)
+    state = [pruner.state_dict()]
+    dist.broadcast_object_list(state)
+    pruner.load_state_dict(state[0])
+    pruner.import_masks(alone.export_masks())
+    assert_same(masks_of(pruner), alone.export_masks("torch"))
+
+
+def check_errors():
+    last = dist.get_world_size() - 1
+    is_last = dist.get_rank() == last
+    with pytest.raises(secateur.Error, match="the same recipe"):
+        secateur.Pruner(net(), recipe(share=0.6 if is_last else 0.7))
+    with pytest.raises(secateur.Error, match=f"on rank {last}: .*from 0 to 1"):
+        secateur.Pruner(net(), recipe(share=7 if is_last else 0.7))
+    model = sharded(net())
+    pruner = secateur.Pruner(model, recipe("level"))
+    if is_last:
+        model[3].weight.data.to_local()[-1, -1] = torch.nan
+    with pytest.raises(secateur.NanError, match=f'on rank {last}: .*1979 of tensor "3.weight"'):
+        pruner.next_round()
+    assert all(keep.all() for keep in keep_of(pruner).values())
+
+
+def check_lightning():
+    import lightning
+    from torch.utils.data import DataLoader, TensorDataset
+
+    from secateur.lightning import PruningCallback, QuantizationCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = net(dist.get_rank())
+
+        def training_step(self, batch):
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def on_train_batch_end(self, *_):
+            scales = [one.scales for one in callbacks[1].pruner.activation_params().values()]
+            assert_equal_on_all_ranks((callbacks[0].pruner.export_masks("torch"), scales))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    config_list = [{"prune_iterations": 2, "sparsity": 0.75, "op_types": ["default"]}]
+    callbacks = [PruningCallback(config_list, by="taylor", rewind=0), QuantizationCallback()]
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        strategy="ddp",
+        devices=dist.get_world_size(),
+        max_epochs=3,
+        callbacks=callbacks,
+        default_root_dir=FOLDER,
+        logger=False,
+        enable_progress_bar=False,
+    )
+    trainer.fit(module := Module(), DataLoader(TensorDataset(*pictures(0, 128)), 32))
+    assert (module.net[3].weight == 0).float().mean() == 0.75
+    assert_equal_on_all_ranks(module.state_dict())
+
+
+def save():
+    model = sharded(net())
+    pruner, optimizer = secateur.Pruner(model, recipe()), torch.optim.Adam(model.parameters(), 0.01)
+    pruner.set_rewind_point()
+    train(model, pruner, optimizer, 3)
+    pruner.save(FOLDER / "run", optimizer)
+    state = masks_of(pruner), full(model.state_dict()), full(optimizer.state[model[3].weight])
+    if dist.get_rank() == 0:
+        torch.save(state, FOLDER / "expected")
+
+
+def resume(wrap):
+    wrapped = wrap(model := net(1))
+    optimizer = torch.optim.Adam(model.parameters())
+    pruner = secateur.Pruner.load(FOLDER / "run", wrapped, optimizer)
+    state = masks_of(pruner), full(model.state_dict()), full(optimizer.state[model[3].weight])
+    assert_same(state, torch.load(FOLDER / "expected"))
+    train(wrapped, pruner, optimizer, 6)
+    pruner.rewind()
+    keep = masks_of(pruner)["3.weight_mask"]
+    assert_same(full(model.state_dict())["3.weight"], net()[3].weight * keep)
+
+
+def main():
+    early = net()
+    secateur.Pruner(early, recipe())  # before there is a process group
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
+    secateur.set_num_threads(1)
+    if sys.argv[2] == "save":
+        save()
+        check_shards_against_one_process()
+        check_errors()
+    else:
+        for wrap in (sharded, DistributedDataParallel):
+            resume(wrap)
+            for first in (True, False):
+                check_training(wrap, first, None if first else early)
+        check_lightning()
+    dist.barrier()  # gloo aborts if Python exits while its threads are freeing tensors
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
