@@ -51,6 +51,18 @@ if(SECATEUR_ENABLE_CUDA)
   target_compile_options(gpu PRIVATE
     $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills$<COMMA>-warn-lmem-usage>)
   target_link_libraries(gpu PRIVATE secateur::cuda ${runtime})
+
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+  if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+    add_executable(gpu_nccl nccl.cpp main.cpp)
+    target_include_directories(gpu_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+    target_link_libraries(gpu_nccl PRIVATE
+      secateur::secateur doctest::doctest ${runtime} ${NCCL_LIBRARY})
+    add_gpu_test(gpu_nccl gpu_nccl)
+    add_dependencies(gpu gpu_nccl)
+  endif()
+
   if(TARGET secateur_cli)
     add_command_suite(gpu secateur_cli)
     add_gpu_test(own_kernel own_kernel)
