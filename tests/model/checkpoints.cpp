@@ -99,7 +99,7 @@ TEST_CASE("a checkpoint that does not fit the model is refused by name, and noth
   refuses("tensor \"head\": it is float16 [2, 16] but", [](trainer& net, sec::model_tensor& head) {
     head.values = net.own("x", tensor(numbers(32), {2, 16}, sec::dtype::float16));
   });
-  refuses("state \"momentum\" of tensor \"head\": it is float32 [1]", [](trainer& net, auto& head) {
+  refuses(R"(state "momentum" of tensor "head": it is float32 [1])", [](trainer& net, auto& head) {
     head.state.at("momentum") = net.own("x", tensor({0}, {1}));
   });
   refuses("has no state \"variance\"",

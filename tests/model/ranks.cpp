@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "model/on_ranks.hpp"
@@ -131,7 +132,7 @@ TEST_CASE("ranks add the squares of L2, keep rows and patterns, and refuse the r
       const sec::shape half = axis == 0 ? sec::shape{1, 4} : sec::shape{2, 2};
       sec::model own;
       own.add("w", {all.location(),
-                    all.data() + ranks.rank() * (axis == 0 ? 16 : 8),
+                    all.data() + std::int64_t{ranks.rank()} * (axis == 0 ? 16 : 8),
                     all.type(),
                     half,
                     {4, 1}})
@@ -162,7 +163,7 @@ TEST_CASE("ranks with Taylor scores [1, 4] and [3, 1] both prune the first weigh
   on_ranks(2, [](const sec::communicator& ranks) {
     executor ex;
     network net;
-    const numbers gradient = ranks.rank() == 0 ? numbers{1, 2} : numbers{std::sqrt(3.0), 1};
+    const numbers gradient = ranks.rank() == 0 ? numbers{1, 2} : numbers{std::numbers::sqrt3, 1};
     net.add("w", {1, 1}, {1, 2}).gradient = net.own("g", tensor(gradient, {1, 2}));
     sec::taylor_accumulator local{ex, {1, 2}};
     local.update(ex, net.memory.at("w").view(), net.memory.at("g").view());
@@ -235,7 +236,7 @@ TEST_CASE("ranks that train on different data have the same masks and scales aft
       on_ranks(count, [&](const sec::communicator& ranks) {
         executor ex;
         trainer net(1);
-        net.generator += 1000 * ranks.rank();
+        net.generator += std::uint64_t{1000} * ranks.rank();
         sec::pruner pruning(ex, net.model,
                             busy_recipe(R"({"end": 6, "every": 2, "curve": ")" + curve + "\"}"),
                             sec::distribution{ranks});
@@ -270,7 +271,7 @@ TEST_CASE("an error on one of the ranks is raised on all, and changes nothing") 
     const sec::recipe half = recipe_of(rule_of(sec::sparsity{0.5}));
     set({1, 2, 3, 4}, odd_one ? 3 : 2 * ranks.rank());
     CHECK_ERROR("shards of tensor \"w\" do not cover", sec::pruner(ex, net.model, half, among));
-    set({1, 2, 3, 4}, 2 * ranks.rank());
+    set({1, 2, 3, 4}, std::int64_t{2} * ranks.rank());
     CHECK_ERROR(
         "the same recipe",
         sec::pruner(ex, net.model, odd_one ? recipe_of(rule_of(sec::sparsity{0.6})) : half, among));
@@ -280,15 +281,15 @@ TEST_CASE("an error on one of the ranks is raised on all, and changes nothing") 
                     odd_one ? recipe_of(rule_of(sec::sparsity{0.5}, {}, {"x"})) : half, among));
     sec::pruner pruning(ex, net.model, half, among);
 
-    set({1, 2, 3, odd_one ? std::nan("") : 4}, 2 * ranks.rank());
+    set({1, 2, 3, odd_one ? std::nan("") : 4}, std::int64_t{2} * ranks.rank());
     CHECK_THROWS_WITH_AS(pruning.step(ex, net.model),
                          "secateur: on rank 2: the score at index 11 of tensor \"w\" is NaN",
                          sec::nan_error);
-    set(odd_one ? numbers{1, 2} : numbers{1, 2, 3, 4}, 2 * ranks.rank());
+    set(odd_one ? numbers{1, 2} : numbers{1, 2, 3, 4}, std::int64_t{2} * ranks.rank());
     CHECK_ERROR("on rank 2: the pruner's mask or scales have shape [2, 2]",
                 pruning.step(ex, net.model));
     CHECK(mask_text(ex, pruning, "whole") == "11");
-    set({1, 2, 3, 4}, 2 * ranks.rank());
+    set({1, 2, 3, 4}, std::int64_t{2} * ranks.rank());
     CHECK_ERROR("the same step", pruning.tighten(ex, net.model, odd_one ? 0.5 : 1));
     CHECK_ERROR("on rank 0: cannot create",
                 sec::io::save_checkpoint(ex, net.model, pruning, "/dev/null/a/b"));

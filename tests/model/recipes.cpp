@@ -85,7 +85,7 @@ TEST_CASE("a rule that is wrong is an error that names it and the cause") {
       {R"({"sparsity": 0.5, "kinds": "conv"})", "must be one of other, linear, convolution"},
       {R"({"sparsity": 0.5, "by": "wanda"})", "there is no criterion \"wanda\""},
       {R"({"sparsity": 0.5, "unit": "channel"})", "level ranks single elements"},
-      {R"({"sparsity": 0.5, "by": "l1", "unit": "block:2x"})", "\"unit\" is \"block:2x\""},
+      {R"({"sparsity": 0.5, "by": "l1", "unit": "block:2x"})", R"("unit" is "block:2x")"},
       {R"({"sparsity": 0.5, "by": "fpgm", "unit": "group:2"})", "fpgm ranks channels"},
       {R"({"sparsity": 0.5, "by": "l1", "unit": "channel:2"})",
        "\"fc.weight\": shape [4, 6] has no"},

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "secateur/core/order_key.hpp"
+#include "secateur/core/shape.hpp"
 #include "secateur/gpu/octet.cuh"
 
 // Finds the unit of a given rank in the order of (key, position), one digit in each counting pass.

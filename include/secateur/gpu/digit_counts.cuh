@@ -25,7 +25,7 @@ struct count_placed_digits {
   std::uint64_t* counts;
 
   SECATEUR_DEVICE void operator()(const placed_source<Source>& job, std::int64_t task) const {
-    digit_counts& own = block::shared<digit_counts>();
+    auto& own = block::shared<digit_counts>();
     own.clear();
     block::barrier();
     job.source.for_each_piece(task, [&](piece part, const octet<typename Source::key_type>& keys) {
@@ -43,7 +43,7 @@ struct count_placed_digits {
     const octet<std::uint32_t> found = own.take();
     unrolled<8>([&](int j) {
       if (found.lane[j] != 0) {
-        atomic_add(counts + 8 * block::rank() + j, found.lane[j]);
+        atomic_add(counts + std::int64_t{8} * block::rank() + j, found.lane[j]);
       }
     });
   }

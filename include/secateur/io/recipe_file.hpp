@@ -188,7 +188,7 @@ inline schedule read_schedule(const nlohmann::json& object) {
   result.initial = fields.share("initial").value_or(0);
   fields.refuse_others();
   if (result.curve != curve::one_shot && !object.contains("rounds") && !object.contains("end")) {
-    fail("the curve ", result.curve, " needs \"rounds\" or \"end\"");
+    fail("the curve ", result.curve, R"( needs "rounds" or "end")");
   }
   result.check();
   return result;

@@ -108,9 +108,11 @@ class host_selection {
         over_whole<double>(t, [&](std::int64_t u) { return squared ? own[u] * own[u] : own[u]; });
     const tiling units = plan_.units(t);
     for (std::int64_t u = 0; u < std::ssize(scores); ++u) {
-      if (!sum.pruned[u] &&
-          std::isnan(sum.scores[u] += squared ? std::sqrt(scores[u]) : scores[u])) {
-        inputs_.raise_nan(t, u);
+      if (!sum.pruned[u]) {
+        sum.scores[u] += squared ? std::sqrt(scores[u]) : scores[u];
+        if (std::isnan(sum.scores[u])) {
+          inputs_.raise_nan(t, u);
+        }
       }
       if (pool_.count == counting::weights) {
         sum.weights[u] += weights_in(units, u);

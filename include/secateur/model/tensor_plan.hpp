@@ -52,7 +52,8 @@ inline std::vector<tensor_plan> describe(const model& tensors) {
     result.push_back({one.name, one.values.shape(), one.values.floating_dtype().has_value(),
                       one.kind, one.groups, one.bias, views.first_like(one.values, result.size())});
     result.back().local_shape = one.values.shape();
-    if ((result.back().shard = one.shard)) {
+    result.back().shard = one.shard;
+    if (one.shard) {
       result.back().shape =
           about_tensor(one.name, [&] { return whole_shape(one.values.shape(), *one.shard); });
     }
