@@ -108,9 +108,8 @@ def check_shards_against_one_process():
     assert_same(masks_of(pruner), alone.export_masks("torch"))
     assert_same(model(pictures(0)[0]), plain.eval()(pictures(0)[0]))
     assert_same(pruner.convert()["3.weight"].codes, alone.convert()["3.weight"].codes)
-    state = [pruner.state_dict()]
-    dist.broadcast_object_list(state)
-    pruner.load_state_dict(state[0])
+    pruner.load_state_dict(pruner.state_dict())
+    assert_same(masks_of(pruner), alone.export_masks("torch"))
     pruner.import_masks(alone.export_masks())
     assert_same(masks_of(pruner), alone.export_masks("torch"))
 
@@ -129,6 +128,10 @@ def check_errors():
     with pytest.raises(secateur.NanError, match=f'on rank {last}: .*1979 of tensor "3.weight"'):
         pruner.next_round()
     assert all(keep.all() for keep in keep_of(pruner).values())
+    model = net()
+    secateur.Pruner(model, recipe("level"))
+    with pytest.raises(secateur.Error, match="the same layer"):
+        model[3](torch.ones(1, 180)) if is_last else model[5](torch.ones(1, 11))
 
 
 def check_lightning():

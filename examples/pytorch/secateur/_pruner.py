@@ -418,10 +418,11 @@ class Pruner:
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         """Continues from the state of a pruner with the same recipe and a model of the same shapes.
-        It does not change the weights."""
-        native = _native.Checkpoint.from_bytes(
-            state["checkpoint"].cpu().numpy().tobytes()
-        ).load_pruner()
+        It does not change the weights. With shards it is collective, and takes rank 0's state."""
+        data = state["checkpoint"].cpu().numpy().tobytes()
+        if self._core.shards:
+            data = _ranks.bytes_of_first(data)
+        native = _native.Checkpoint.from_bytes(data).load_pruner()
         if json.loads(native.recipe()) != self.recipe:
             raise Error("secateur: the saved pruner has another recipe or schedule than this one")
         own, saved = (

@@ -122,3 +122,9 @@ def take_first(tensor: Tensor) -> None:
     if values.numel() > 0:
         Group().broadcast(values.view(-1).view(torch.uint8).numpy().data, 0)
         tensor.data.copy_(values)
+
+
+def bytes_of_first(own: bytes) -> bytes:
+    held = [own]
+    dist.broadcast_object_list(held)
+    return held[0]

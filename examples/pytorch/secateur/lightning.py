@@ -52,8 +52,9 @@ class _PrunerCallback(Callback):
             return
         if self._pruner not in Pruner.of(pl_module):
             recipe = recipe_for(pl_module, self._recipe, self._by, self._schedule)
+            among_ranks = trainer.world_size > 1
             same = [one for one in Pruner.of(pl_module) if one.recipe == recipe]
-            self._pruner = same[0] if same else Pruner(pl_module, recipe)
+            self._pruner = same[0] if same else Pruner(pl_module, recipe, distributed=among_ranks)
             self._trained = False
         self._is_attached = True
         if self._loaded is not None:

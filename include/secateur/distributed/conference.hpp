@@ -38,8 +38,9 @@ class conference {
  public:
   static constexpr std::size_t small_frame = 256;
 
-  conference(const communicator& ranks, std::size_t frame)
-      : ranks_(ranks), frame_(ranks.size() > 1 ? header + frame : 0) {}
+  /// The ranks must have the same `subject`, such as the layer that they are at.
+  conference(const communicator& ranks, std::size_t frame, std::uint64_t subject = 0)
+      : ranks_(ranks), frame_(ranks.size() > 1 ? header + frame : 0), subject_(subject) {}
 
   [[nodiscard]] int rank() const { return ranks_.rank(); }
   [[nodiscard]] int size() const { return ranks_.size(); }
@@ -148,7 +149,7 @@ class conference {
     }
     std::fill(frame_.begin(), frame_.end(), 0);
     frame_[0] = failure_ != nullptr ? 1 : 0;
-    write_moments(scramble(fingerprint_ + length), &frame_[1]);
+    write_moments(scramble(fingerprint_ + subject_ + length), &frame_[1]);
     std::copy(values.begin(), values.end(), frame_.begin() + header);
     closed_ = true;
     ranks_.sum(std::span(frame_));
@@ -195,6 +196,7 @@ class conference {
 
   communicator ranks_;
   std::vector<std::int64_t> frame_;
+  std::uint64_t subject_;
   std::uint64_t fingerprint_ = 0;
   const char* what_ = "shapes";
   const std::exception* failure_ = nullptr;

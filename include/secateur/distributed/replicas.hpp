@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "secateur/core/destination.hpp"
@@ -120,7 +121,7 @@ struct observer_access {
       observe(ex, watcher.policy_, watcher.grid_, apart, batch, units);
       ops::read_bytes(ex, apart.data, held.bytes(), on_host.data);
     }
-    ranks.expect_same(fingerprint(watcher), "grid, units and bins");
+    ranks.expect_same(fingerprint(watcher), "layer, grid, units and bins");
     join_statistics(ranks, on_host);
     ranks.close_quietly();
     ops::write_bytes(ex, on_host.data, held.bytes(), apart.data);
@@ -184,14 +185,16 @@ void update(Executor& ex, const communicator& ranks, observer<Policy, Space>& wa
   });
 }
 
-/// `forward` for a QAT state whose batch is spread over the ranks, as for `update`.
+/// `forward` for a QAT state whose batch is spread over the ranks, as for `update`. It is an
+/// error if the ranks give different names for the `layer`.
 template <executor Executor, class Policy, class Space, maybe_masked In, floating_tensor Out>
 void forward(Executor& ex, const communicator& ranks, qat_state<Policy, Space>& state,
-             const In& part, const Out& out) {
+             const In& part, const Out& out, std::string_view layer = {}) {
   if (ranks.size() == 1 || !state.is_observing()) {
     return state.forward(ex, part, out);
   }
-  detail::conference(ranks, detail::conference::small_frame).hold([&](detail::conference& all) {
+  detail::conference meeting(ranks, detail::conference::small_frame, detail::fingerprint_of(layer));
+  meeting.hold([&](detail::conference& all) {
     const auto input = detail::as_input(ex.space(), part);
     detail::output_for(input.values, detail::bound(ex.space(), out));
     detail::observer_access::update(ex, all, state.observer(), input);

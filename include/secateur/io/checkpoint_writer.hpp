@@ -189,6 +189,25 @@ class checkpoint_writer {
     return *this;
   }
 
+  /// Records that the tensors of these names, and their state, were where those of `tensors` are:
+  /// for when copies were added in their place. `current` stands for a device with no ordinal.
+  checkpoint_writer& set_locations(const model& tensors, location current) {
+    const auto text = [&](const any_tensor& values) {
+      return to_string(values.location() == device{} ? current : values.location());
+    };
+    for (auto& entry : model_) {
+      if (const model_tensor* const own = tensors.find(entry["name"].get<std::string>())) {
+        entry["device"] = text(own->values);
+        for (const auto& state : own->state) {
+          if (entry.contains("state") && entry["state"].contains(state.first)) {
+            entry["state"][state.first]["device"] = text(state.second);
+          }
+        }
+      }
+    }
+    return *this;
+  }
+
   /// A copy of all of a pruner's state, from wherever it is. A checkpoint holds one.
   checkpoint_writer& add(const pruner& pruning) {
     if (content_.text.contains(detail::pruner_key)) {
@@ -250,7 +269,8 @@ void save_checkpoint(Executor& ex, const model& tensors, const pruner& pruning,
           for (const auto& entry : text) {
             out.set_text(entry.first, entry.second);
           }
-          out.add(ex, all.views).add(whole ? *whole : pruning).save(path);
+          out.add(ex, all.views).set_locations(tensors, ex.space());
+          out.add(whole ? *whole : pruning).save(path);
         }
       });
 }

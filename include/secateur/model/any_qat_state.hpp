@@ -57,11 +57,11 @@ class any_qat_state {
   /// For a batch of which each rank has a part.
   template <executor Executor, class In, class Out>
   SECATEUR_INLINE void forward(Executor& ex, const communicator& ranks, const In& in,
-                               const Out& out) {
+                               const Out& out, std::string_view layer = {}) {
     if (!is_observing()) {
       return evaluate(ex, in, out);
     }
-    visit([&](auto& state) { secateur::forward(ex, ranks, state, in, out); });
+    visit([&](auto& state) { secateur::forward(ex, ranks, state, in, out, layer); });
   }
   template <executor Executor, class In, class Out>
   SECATEUR_INLINE void evaluate(Executor& ex, const In& in, const Out& out) const {

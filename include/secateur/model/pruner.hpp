@@ -135,7 +135,7 @@ class pruner {
   template <executor Executor>
   SECATEUR_INLINE void forward_activations(Executor& ex, std::string_view name,
                                            const any_tensor& in, const any_tensor& out) {
-    activation_qat(ex, name).forward(ex, ranks(), in.view(ex.space()), out.view(ex.space()));
+    activation_qat(ex, name).forward(ex, ranks(), in.view(ex.space()), out.view(ex.space()), name);
   }
 
   /// The codes of every quantized weight, under its first name: exactly what `evaluate` gives while
