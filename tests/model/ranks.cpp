@@ -356,7 +356,7 @@ TEST_CASE("a run that four ranks saved resumes on one, two or three") {
       } else if (std::filesystem::exists(path)) {  // MPI may have fewer than four
         sec::io::resume_options options;
         options.among.ranks = ranks;
-        CHECK((sec::io::checkpoint(path).saved_from("fc") == net.model.at("fc").values.location()));
+        CHECK((sec::io::checkpoint(path).saved_from("fc") == sec::location(ex.space())));
         sec::pruner part = sec::io::checkpoint(path).resume(ex, own.model, options);
         for (const sec::model_tensor& one : whole.model.tensors()) {
           net.write(ex, one.name + " gradient", whole.read(ex, one.name + " gradient"));
