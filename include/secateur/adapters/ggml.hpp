@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "secateur/core/tensor_like.hpp"
+#include "secateur/packed/ggml_blocks.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -54,13 +55,23 @@ inline location ggml_buffer_location(std::string_view buffer, const char* tensor
        " buffer, which is neither the host's memory nor that of one CUDA GPU");
 }
 
+inline location ggml_location(const ggml_tensor& tensor) {
+  if (tensor.data == nullptr && ggml_nelements(&tensor) > 0) {
+    fail("ggml tensor \"", tensor.name, "\" has no data; allocate it first");
+  }
+  // Without a buffer, the data is in the memory of a context.
+  ggml_backend_buffer* const buffer =
+      (tensor.view_src != nullptr ? *tensor.view_src : tensor).buffer;
+  return buffer == nullptr || ggml_backend_buffer_is_host(buffer)
+             ? location{}
+             : ggml_buffer_location(ggml_backend_buffer_name(buffer), tensor.name);
+}
+
 /// Read-only if `Byte` is const.
 template <class Byte>
 any_tensor view_ggml(const ggml_tensor& tensor) {
   const storage_type type = ggml_storage_type(tensor);
-  if (tensor.data == nullptr && ggml_nelements(&tensor) > 0) {
-    fail("ggml tensor \"", tensor.name, "\" has no data; allocate it first");
-  }
+  const location where = ggml_location(tensor);
   const int rank = ggml_n_dims(&tensor);
   std::int64_t extents[GGML_MAX_DIMS] = {};
   std::int64_t steps[GGML_MAX_DIMS] = {};
@@ -73,12 +84,6 @@ any_tensor view_ggml(const ggml_tensor& tensor) {
     extents[rank - 1 - axis] = tensor.ne[axis];
     steps[rank - 1 - axis] = bytes / size_of(type);
   }
-  // Without a buffer, the data is in the memory of a context.
-  ggml_backend_buffer* const buffer =
-      (tensor.view_src != nullptr ? *tensor.view_src : tensor).buffer;
-  const location where = buffer == nullptr || ggml_backend_buffer_is_host(buffer)
-                             ? location{}
-                             : ggml_buffer_location(ggml_backend_buffer_name(buffer), tensor.name);
   return {where, static_cast<Byte*>(tensor.data), type, leading{extents, rank},
           leading{steps, rank}};
 }
@@ -102,4 +107,28 @@ struct adapter<Tensor*> {
   }
 };
 
+inline namespace SECATEUR_BASELINE {
+
+/// Repacks codes into a contiguous Q4_0 or Q8_0 tensor of the same shape, as the `to_ggml` of
+/// packed/ggml_blocks.hpp does into bytes.
+template <executor Executor, class Space>
+void to_ggml(Executor& ex, const quantized_tensor<Space>& in, ggml_tensor* out) {
+  if (out == nullptr) {
+    detail::fail("the ggml tensor is null");
+  }
+  if (out->type != GGML_TYPE_Q4_0 && out->type != GGML_TYPE_Q8_0) {
+    detail::fail("ggml tensor \"", out->name, "\" is ", ggml_type_name(out->type),
+                 ", but codes are repacked only as q4_0 or q8_0");
+  }
+  const shape extents{out->ne[3], out->ne[2], out->ne[1], out->ne[0]};
+  if (detail::squeezed(extents) != detail::squeezed(in.shape()) || !ggml_is_contiguous(out)) {
+    detail::fail("ggml tensor \"", out->name, "\" of shape ", extents,
+                 " must be contiguous and have the shape of the codes, ", in.shape());
+  }
+  secateur::to_ggml(ex, in, out->type == GGML_TYPE_Q4_0 ? ggml_format::q4_0 : ggml_format::q8_0,
+                    any_tensor(detail::ggml_location(*out), static_cast<std::byte*>(out->data),
+                               storage_type::uint8, shape{ggml_nbytes(out)}));
+}
+
+}  // namespace SECATEUR_BASELINE
 }  // namespace SECATEUR_NAMESPACE
