@@ -115,5 +115,96 @@ TEST_CASE("an accumulator refuses what does not fit it") {
   CHECK(accumulator.batches() == 0);
 }
 
+template <class T>
+std::vector<double> values_in(const sec::tensor_view<const T>& view) {
+  return {view.data(), view.data() + view.size()};
+}
+
+TEST_CASE("Wanda's sums are those of float64, and its masks those of a stable sort") {
+  for (int i = 0; i < 24; ++i) {
+    CAPTURE(i);
+    random source(900 + i);
+    const auto any = [&](distribution kind, const extents& shape) {
+      const sec::dtype type = any_dtype(source);
+      return tensor(draw(source, kind, shape, type), shape, type, any_arrangement(source), source);
+    };
+    const std::int64_t features = source.between(1, 90);
+    const distribution kind = source.pick({distribution::gaussian, distribution::heavy_ties});
+    std::vector<std::pair<tensor, int>> batches;
+    std::vector<double> expected(features);
+    for (int batch = 0; batch < 3; ++batch) {
+      extents shape{source.between(1, 9), source.between(0, 30), source.between(1, 3)};
+      const auto axis = static_cast<int>(source.between(0, 2));
+      shape[axis] = features;
+      const auto values = batches.emplace_back(any(kind, shape), axis - 3 * (i % 2)).first.values();
+      const std::int64_t inner = product(extents(shape.begin() + axis + 1, shape.end()));
+      for (std::int64_t e = 0; e < std::ssize(values); ++e) {
+        expected[e / inner % features] += values[e] * values[e];
+      }
+    }
+    const int input_axis = i % 3 == 0 ? 0 : 1;
+    extents shape(2, source.between(1, 20));
+    shape[input_axis] = features;
+    const tensor weight = any(kind, shape);
+    const sec::per_row goal{source.uniform(), 1 - input_axis};
+
+    std::vector<double> first;
+    for (named_executor& named : executors()) {
+      INFO(named.name);
+      executor& ex = named.ex;
+      sec::wanda_accumulator total{ex, features};
+      sec::wanda_accumulator part = total;
+      for (int batch = 0; batch < 3; ++batch) {
+        (batch < 2 ? part : total).update(ex, batches[batch].first.view(), batches[batch].second);
+      }
+      sec::wanda_accumulator resumed{ex, features};
+      resumed.restore(ex, part.sums(), part.batches());
+      total.merge(ex, resumed);
+      CHECK(total.batches() == 3);
+      const sec::wanda_accumulator<> seen = on_host(total);
+      const std::vector<double> sums = values_in(seen.sums());
+      first = first.empty() ? sums : first;
+      REQUIRE(same_bits(sums, first));
+      CHECK(std::equal(sums.begin(), sums.end(), expected.begin(), [](double sum, double exact) {
+        return std::abs(sum - exact) <= 1e-6 * exact;
+      }));
+
+      std::vector<double> products = weight.values();
+      for (std::int64_t e = 0; e < weight.size(); ++e) {
+        const double sum = sums[input_axis == 0 ? e / shape[1] : e % features];
+        products[e] = std::abs(products[e]) * static_cast<float>(std::sqrt(sum));
+      }
+      const bool wide = weight.dtype() == sec::dtype::float64;
+      const tensor as_given(products, shape, wide ? sec::dtype::float64 : sec::dtype::float32);
+      const sec::mask bits = sec::allocate(ex, sec::wanda{weight.view(), total, input_axis}, goal);
+      CHECK(fault_in({method::given, {{as_given, as_given}}, goal}, {flags_of(bits)}) == "");
+    }
+  }
+}
+
+TEST_CASE("Wanda's accumulator refuses what does not fit it, and stays as it was") {
+  executor ex;
+  const tensor input({3, 0, 1, 4, 2, 0}, {2, 3});
+  const tensor negative({1, -2, 1}, {3});
+  sec::wanda_accumulator accumulator{ex, 3};
+  CHECK_ERROR("has seen no batch", sec::wanda(input.view(), accumulator));
+  accumulator.update(ex, input.view());
+  for (const double bad : {std::nan(""), -HUGE_VAL}) {
+    const tensor broken({1, 1, 1, 1, 1, bad}, {2, 3});
+    CHECK_ERROR("index 2", (accumulator.update(ex, broken.view()), ex.wait()));
+  }
+  CHECK_ERROR("[2, 3] but must have 3 features on axis 0", accumulator.update(ex, input.view(), 0));
+  CHECK_ERROR("3 features but the other has 2", accumulator.merge(ex, {ex, 2}));
+  CHECK_ERROR("feature 1 cannot be -2", accumulator.restore(ex, negative.view(), 1));
+  CHECK_ERROR("has shape [2, 3]", accumulator.restore(ex, input.view(), 1));
+  CHECK_ERROR("along its input axis, 0", sec::wanda(input.view(), accumulator, 0));
+  CHECK_ERROR("negative extent", sec::wanda_accumulator(ex, -1));
+  const sec::wanda_accumulator<> seen = on_host(accumulator);
+  CHECK(values_in(seen.norms()) == std::vector<double>{5, 2, 1});
+  accumulator.reset(ex);
+  const sec::wanda_accumulator<> emptied = on_host(accumulator);
+  CHECK(values_in(emptied.sums()) == std::vector<double>{0, 0, 0});
+}
+
 }  // namespace
 }  // namespace test

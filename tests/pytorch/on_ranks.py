@@ -114,6 +114,18 @@ def check_shards_against_one_process():
     assert_same(masks_of(pruner), alone.export_masks("torch"))
 
 
+def check_wanda_against_one_process():
+    given = {"rules": [{"by": "wanda", "per_row": 0.5}]}
+    plain, model = net(), sharded(net())
+    alone, pruner = secateur.Pruner(plain, given, distributed=False), secateur.Pruner(model, given)
+    with torch.no_grad(), alone.calibrating(), pruner.calibrating():
+        model(pictures(dist.get_rank(), 2)[0])
+        for rank in range(dist.get_world_size()):
+            plain(pictures(rank, 2)[0])
+    assert pruner.next_round() == alone.next_round()
+    assert_same(masks_of(pruner), alone.export_masks("torch"))
+
+
 def check_errors():
     last = dist.get_world_size() - 1
     is_last = dist.get_rank() == last
@@ -203,6 +215,7 @@ def main():
     if sys.argv[2] == "save":
         save()
         check_shards_against_one_process()
+        check_wanda_against_one_process()
         check_errors()
     else:
         for wrap in (sharded, DistributedDataParallel):

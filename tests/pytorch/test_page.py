@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from nets import conv_net, loss_on
+from nets import conv_net, loss_on, pictures
 
 import secateur
 
@@ -26,6 +26,12 @@ def test_the_model_example(page, tmp_path):
     packed = page["prune_while_training"](model, optimizer, losses, tmp_path / "run")
     codes = np.concatenate([one.codes for one in packed.values()])
     assert (codes == 0).mean() == pytest.approx(0.8, abs=0.001)
+
+
+def test_the_wanda_example(page):
+    model = conv_net()
+    page["prune_by_wanda"](model, [pictures(seed)[0] for seed in range(2)])
+    assert ((model[6].weight == 0).sum(1) == 256).all()
 
 
 def test_the_other_examples(page):

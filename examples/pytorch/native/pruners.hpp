@@ -99,7 +99,7 @@ inline nb::list describe_plan(shared_pruner& self) {
     all.append(nb::make_tuple(one.name, given.first[one.owner].name,
                               nb::tuple(nb::cast(extents_of(one.shape))), one.pruned_in.has_value(),
                               one.scaled_in.has_value(), own && own->quantize_activations,
-                              own && own->by.is_taylor(), one.rule));
+                              own && own->by.is_taylor(), own && own->by.is_wanda(), one.rule));
   }
   return all;
 }
@@ -176,6 +176,13 @@ inline void bind_pruner(nb::module_& scope) {
       .def("accumulate",
            [](self_type& self, model m) {
              self.on(m, [&](auto& ex, auto& p) { p.accumulate(ex, m.tensors); });
+           })
+      .def("accumulate_inputs",
+           [](self_type& self, const std::string& name, nb::handle array) {
+             array_holder arrays;
+             const sec::any_tensor input = arrays.view(array);
+             self.on(input.location(),
+                     [&](auto& ex, auto& p) { p.accumulate_inputs(ex, name, input); });
            })
       .def("set_rewind_point",
            [](self_type& self, model m, bool on_host) {

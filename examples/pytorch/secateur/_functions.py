@@ -31,6 +31,7 @@ def _pruner_of(
 def _select(
     weights: Array | Sequence[Array],
     gradients: Array | Sequence[Array] | None,
+    inputs: Array | Sequence[Array] | None,
     masks: Mask | Sequence[Mask] | None,
     sparsity: float | str | None,
     scope: Scope,
@@ -47,6 +48,13 @@ def _select(
         {_BUDGETS[scope]: sparsity, **rule},
     )
     plan = plan_of(pruner)
+    if inputs is not None:
+        batches = inputs if isinstance(inputs, Sequence) else [inputs] * len(arrays)
+        if len(batches) != len(arrays):
+            raise _native.Error(f"secateur: {len(arrays)} arrays have {len(batches)} inputs")
+        for one, batch in zip(plan, batches, strict=True):
+            if one.masked:
+                pruner.accumulate_inputs(one.name, export(batch))
     if masks is not None:
         before = [masks] if isinstance(masks, Mask) else masks
         if len(before) != len(arrays):
@@ -69,6 +77,7 @@ def allocate(
     *,
     scope: Scope = "tensor",
     gradients: Array | None = None,
+    inputs: Array | None = None,
     **rule: object,
 ) -> Mask: ...
 @overload
@@ -78,6 +87,7 @@ def allocate(
     *,
     scope: Scope = "tensor",
     gradients: Sequence[Array] | None = None,
+    inputs: Sequence[Array] | None = None,
     **rule: object,
 ) -> list[Mask]: ...
 def allocate(
@@ -86,11 +96,13 @@ def allocate(
     *,
     scope: Scope = "tensor",
     gradients: Array | Sequence[Array] | None = None,
+    inputs: Array | Sequence[Array] | None = None,
     **rule: object,
 ) -> Mask | list[Mask]:
     """The mask of an array, or those of a list. `rule` takes the keys of a recipe's rule, such as
-    `by="l1"` or `pattern="2:4"`. The weights are only read."""
-    return _select(weights, gradients, None, sparsity, scope, rule)
+    `by="l1"` or `pattern="2:4"`. Taylor ranks by `gradients`, and Wanda by the layers' `inputs`.
+    The weights are only read."""
+    return _select(weights, gradients, inputs, None, sparsity, scope, rule)
 
 
 @overload
@@ -101,6 +113,7 @@ def tighten(
     *,
     scope: Scope = "tensor",
     gradients: Array | None = None,
+    inputs: Array | None = None,
     **rule: object,
 ) -> Mask: ...
 @overload
@@ -111,6 +124,7 @@ def tighten(
     *,
     scope: Scope = "tensor",
     gradients: Sequence[Array] | None = None,
+    inputs: Sequence[Array] | None = None,
     **rule: object,
 ) -> list[Mask]: ...
 def tighten(
@@ -120,10 +134,11 @@ def tighten(
     *,
     scope: Scope = "tensor",
     gradients: Array | Sequence[Array] | None = None,
+    inputs: Array | Sequence[Array] | None = None,
     **rule: object,
 ) -> Mask | list[Mask]:
     """As `allocate`, but what `masks` prune stays pruned. It returns new masks."""
-    return _select(weights, gradients, masks, sparsity, scope, rule)
+    return _select(weights, gradients, inputs, masks, sparsity, scope, rule)
 
 
 def fake_quantize(array: ArrayT, *, out: ArrayT | None = None, **grid: object) -> ArrayT:

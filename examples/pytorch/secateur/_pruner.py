@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import _checkpoints, _native, _nni, _qat, _ranks
+from . import _checkpoints, _native, _nni, _qat, _ranks, _wanda
 from ._arrays import export
 from ._core import Core
 from ._masks import Mask
@@ -375,10 +375,16 @@ class Pruner:
 
     @contextlib.contextmanager
     def calibrating(self) -> Iterator[None]:
-        """Within it, ranges move in evaluation mode too."""
+        """Within it, ranges move in evaluation mode too, and the layers that Wanda ranks add their
+        inputs to the norms of the next round."""
+        names = [one.name for one in plan_of(self._engine) if one.by_inputs and one.masked]
+        slots = [] if self._core.calibrating else [self._masked[name] for name in names]
+        if slots:
+            self._current(True)
         before, self._core.calibrating = self._core.calibrating, True
         try:
-            yield
+            with _wanda.watching(self._core, slots):
+                yield
         finally:
             self._core.calibrating = before
 

@@ -36,6 +36,7 @@ class Planned(NamedTuple):
     quantized: bool
     quantizes_inputs: bool
     by_gradient: bool
+    by_inputs: bool
     rule: int | None
 
 

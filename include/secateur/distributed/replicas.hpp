@@ -11,6 +11,7 @@
 #include "secateur/core/destination.hpp"
 #include "secateur/distributed/conference.hpp"
 #include "secateur/prune/taylor.hpp"
+#include "secateur/prune/wanda.hpp"
 #include "secateur/quant/qat_state.hpp"
 
 // State that every rank holds whole. Each call here is collective, and waits.
@@ -50,9 +51,9 @@ std::vector<T> read_all(Executor& ex, const T* data, std::int64_t count) {
   return values;
 }
 
-template <class Executor, class Space>
-std::vector<double> read_sums(Executor& ex, const taylor_accumulator<Space>& sums) {
-  const any_view<Space> view = sums.sums();
+template <class Executor, class Accumulator>
+std::vector<double> read_sums(Executor& ex, const Accumulator& sums) {
+  const any_view<typename Accumulator::space_type> view = sums.sums();
   backend<Executor>::require_reachable(ex, view);
   if (view.dtype() == dtype::float64) {
     return read_all(ex, reinterpret_cast<const double*>(view.data()), view.size());
@@ -61,22 +62,37 @@ std::vector<double> read_sums(Executor& ex, const taylor_accumulator<Space>& sum
   return {narrow.begin(), narrow.end()};
 }
 
-template <class Executor, class Space>
+template <class Executor, class Accumulator>
 void write_sums(Executor& ex, const std::vector<double>& values, std::int64_t batches,
-                taylor_accumulator<Space>& sums) {
+                Accumulator& sums) {
   typename backend<Executor>::scratch scratch(ex);
   auto* const staged = scratch.template take<double>(std::ssize(values));
   backend<Executor>::write_bytes(ex, values.data(), values.size() * sizeof(double), staged);
-  sums.restore(ex, tensor_view{ex.space(), staged, sums.units().grid()}, batches);
+  sums.restore(ex, tensor_view{ex.space(), staged, sums.sums().shape()}, batches);
 }
 
-template <class Executor, class Space>
-void add_over_ranks(Executor& ex, conference& ranks, taylor_accumulator<Space>& sums) {
+template <class Executor, class Accumulator>
+void add_over_ranks(Executor& ex, conference& ranks, Accumulator& sums) {
   std::vector<double> values = read_sums(ex, sums);
   std::int64_t batches[] = {sums.batches()};
   ranks.sum(std::span(values));
   ranks.sum(std::span(batches));
   write_sums(ex, values, batches[0], sums);
+}
+
+/// The ranks must have the same `layout`, which errors call `what`.
+template <class Executor, class Accumulator>
+Accumulator reduce_sums(Executor& ex, const communicator& ranks, const Accumulator& local,
+                        std::string_view layout, const char* what) {
+  std::optional<Accumulator> total;
+  conference(ranks, conference::small_frame).hold([&](conference& all) {
+    const std::vector<double> sums = read_sums(ex, total.emplace(local));
+    all.expect_same(fingerprint_of(layout), what);
+    if (!all.is_same(fingerprint_of(std::as_bytes(std::span(sums)), local.batches()))) {
+      add_over_ranks(ex, all, total.value());
+    }
+  });
+  return std::move(total).value();
 }
 
 }  // namespace SECATEUR_BASELINE
@@ -147,17 +163,16 @@ inline namespace SECATEUR_BASELINE {
 template <executor Executor, class Space>
 [[nodiscard]] taylor_accumulator<Space> reduce(Executor& ex, const communicator& ranks,
                                                const taylor_accumulator<Space>& local) {
-  std::optional<taylor_accumulator<Space>> total;
-  detail::conference(ranks, detail::conference::small_frame).hold([&](detail::conference& all) {
-    const std::vector<double> sums = detail::read_sums(ex, total.emplace(local));
-    all.expect_same(detail::fingerprint_of(detail::concat(local.shape(), local.units().block(),
-                                                          static_cast<int>(local.form()))),
-                    "shape, units and form");
-    if (!all.is_same(detail::fingerprint_of(std::as_bytes(std::span(sums)), local.batches()))) {
-      detail::add_over_ranks(ex, all, total.value());
-    }
-  });
-  return std::move(total).value();
+  return detail::reduce_sums(
+      ex, ranks, local,
+      detail::concat(local.shape(), local.units().block(), static_cast<int>(local.form())),
+      "shape, units and form");
+}
+template <executor Executor, class Space>
+[[nodiscard]] wanda_accumulator<Space> reduce(Executor& ex, const communicator& ranks,
+                                              const wanda_accumulator<Space>& local) {
+  return detail::reduce_sums(ex, ranks, local, detail::concat(local.features()),
+                             "number of features");
 }
 
 /// Likewise, what `merge` would make of the observers of all ranks.

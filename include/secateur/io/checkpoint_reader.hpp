@@ -162,6 +162,12 @@ class pruner_reader {
             .sums.emplace(ex_, tensor.shape, *tensor.pruned_in, form_of(planned->rule_of(t).by))
             .restore(ex_, entry_at(file_, name).view(), counts(name).need<std::int64_t>("batches"));
       }
+      if (const std::string name = "wanda/" + tensor.name;
+          planned->rule_of(t).by.is_wanda() && file_.find(name) != nullptr) {
+        states[t]
+            .inputs.emplace(ex_, tensor.shape[planned->input_axis(t)])
+            .restore(ex_, entry_at(file_, name).view(), counts(name).need<std::int64_t>("batches"));
+      }
     }
     pruner_state state{planned, std::move(states), host{}, step, nullptr};
     state = moves.to_place_of(read_device(fields_), false, [&](auto& place) {

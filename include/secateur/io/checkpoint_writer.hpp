@@ -101,6 +101,10 @@ struct checkpoint_content {
         add("taylor/" + name, own.sums->sums());
         counts["taylor/" + name]["batches"] = own.sums->batches();
       }
+      if (own.inputs) {
+        add("wanda/" + name, own.inputs->sums());
+        counts["wanda/" + name]["batches"] = own.inputs->batches();
+      }
       if (own.weights) {
         add_qat(ex, prefix + "weights/", name, *own.weights, counts);
       }

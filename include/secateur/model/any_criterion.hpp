@@ -99,10 +99,19 @@ class ranker_by final : public ranker<Executor> {
 
 }  // namespace SECATEUR_BASELINE
 
-enum class built_in : std::uint8_t { level, l1, l2, fpgm, taylor, taylor_square_of_sum, none };
+enum class built_in : std::uint8_t {
+  level,
+  l1,
+  l2,
+  fpgm,
+  taylor,
+  taylor_square_of_sum,
+  wanda,
+  none
+};
 
-inline constexpr std::string_view built_in_names[] = {"level", "l1",     "l2",
-                                                      "fpgm",  "taylor", "taylor_square_of_sum"};
+inline constexpr std::string_view built_in_names[] = {
+    "level", "l1", "l2", "fpgm", "taylor", "taylor_square_of_sum", "wanda"};
 
 struct criterion_access;
 
@@ -111,7 +120,7 @@ struct criterion_access;
 /// The criterion of a rule: a built-in one by its name, or one from `make_criterion`.
 class any_criterion {
  public:
-  /// "level", "l1", "l2", "fpgm", "taylor" or "taylor_square_of_sum".
+  /// "level", "l1", "l2", "fpgm", "taylor", "taylor_square_of_sum" or "wanda".
   any_criterion(std::string_view name = "level") : name_(name) {
     std::string known;
     for (std::size_t i = 0; i < std::size(detail::built_in_names); ++i) {
@@ -130,6 +139,9 @@ class any_criterion {
   [[nodiscard]] bool is_taylor() const {
     return kind_ == detail::built_in::taylor || kind_ == detail::built_in::taylor_square_of_sum;
   }
+
+  /// Whether it ranks by inputs, which a pruner must be shown.
+  [[nodiscard]] bool is_wanda() const { return kind_ == detail::built_in::wanda; }
 
   friend bool operator==(const any_criterion&, const any_criterion&) = default;
 
@@ -214,6 +226,9 @@ std::shared_ptr<const ranker<Executor>> ranker_for(const any_criterion& by, bool
       return accumulated
                  ? make_ranker<Executor>([](const Input& in) { return taylor_fo{*in.accumulator}; })
                  : gradient_ranker<Executor>(form_of(by));
+    case built_in::wanda:
+      // With the norms in the gradient's place it ranks as |w * g| does, and adds no kernel.
+      return gradient_ranker<Executor>(taylor_form::sum_of_squares);
     case built_in::none:
       break;
   }

@@ -249,7 +249,8 @@ bool is_same_everywhere(Executor& ex, pruner_state& state) {
   return same;
 }
 
-/// Adds the Taylor sums and the activations that another replica in this process has seen.
+/// Adds the Taylor and Wanda sums and the activations that another replica in this process has
+/// seen.
 template <class Executor, class Space = space_of<Executor>>
 void merge_state(Executor& ex, pruner_state& state, const pruner_state& other) {
   if (state.plan->recipe_fingerprint != other.plan->recipe_fingerprint ||
@@ -261,12 +262,16 @@ void merge_state(Executor& ex, pruner_state& state, const pruner_state& other) {
       std::visit([&](const auto& some) { return copy_states(ex, some); }, other.tensors);
   tensor_states<Space>& states = states_on(ex, state);
   tensor_states<Space> merged = states;
-  for (std::size_t t = 0; t < merged.size(); ++t) {
-    if (auto& sums = merged[t].sums; sums && more[t].sums) {
-      sums->merge(ex, more[t].sums.value());
+  const auto add = [&](auto& sums, const auto& others) {
+    if (sums && others) {
+      sums->merge(ex, *others);
     } else if (!sums) {
-      sums = more[t].sums;
+      sums = others;
     }
+  };
+  for (std::size_t t = 0; t < merged.size(); ++t) {
+    add(merged[t].sums, more[t].sums);
+    add(merged[t].inputs, more[t].inputs);
     if (auto& stream = merged[t].activations) {
       stream->merge(ex, more[t].activations.value());
     }
@@ -274,6 +279,7 @@ void merge_state(Executor& ex, pruner_state& state, const pruner_state& other) {
   ex.wait();
   for (std::size_t t = 0; t < merged.size(); ++t) {
     states[t].sums = std::move(merged[t].sums);
+    states[t].inputs = std::move(merged[t].inputs);
     states[t].activations = std::move(merged[t].activations);
   }
 }

@@ -130,6 +130,10 @@ class plan {
     return {part->offset * inner, tensors[t].local_shape[part->axis] * inner, part->whole * inner};
   }
   [[nodiscard]] int input_axis(std::size_t t) const { return detail::input_axis(layer(t)); }
+  /// Wanda's rows are the outputs, wherever they lie: the weights of one input share a norm.
+  [[nodiscard]] int row_axis(std::size_t t, const per_row& rows) const {
+    return rule_of(t).by.is_wanda() ? 1 - input_axis(t) : rows.axis();
+  }
 
   secateur::recipe recipe;
   std::vector<tensor_plan> tensors;
@@ -155,7 +159,7 @@ class plan {
     }
     const auto is_axis = [&](int given) { return resolve_axis(given, tensors[t].shape) == axis; };
     if (const auto* const rows = std::get_if<per_row>(&own.budget);
-        rows && !is_axis(rows->axis())) {
+        rows && !is_axis(row_axis(t, *rows))) {
       refuse("per_row, whose rows it cuts,");
     }
     if (const auto* const pattern = std::get_if<n_of_m>(&own.budget);
@@ -194,6 +198,13 @@ class plan {
     }
     if (rows != nullptr || pattern != nullptr) {
       resolve_axis(rows != nullptr ? rows->axis() : pattern->axis().value_or(0), laid.shape());
+    }
+    if (own.by.is_wanda()) {
+      check_wanda(layer(t));
+      if (rows != nullptr && rows->axis() != 0 &&
+          resolve_axis(rows->axis(), laid.shape()) != row_axis(t, *rows)) {
+        fail("wanda ranks the weights of each output, so per_row cannot have axis ", rows->axis());
+      }
     }
     if (criterion_access::kind(own.by) == built_in::fpgm && !laid.is_by_channels()) {
       fail("fpgm cannot rank the outputs of a transposed convolution with groups; use l1 or l2");

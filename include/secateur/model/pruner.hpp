@@ -21,13 +21,15 @@ struct pruner_access;
   return detail::plan(given, detail::describe(tensors)).tensors;
 }
 
-/// Carries out a recipe on a model. It holds the masks, Taylor sums, QAT states, rewind point and
-/// position in the schedule, and no pointer to the model, which each call is given afresh.
+/// Carries out a recipe on a model. It holds the masks, Taylor and Wanda sums, QAT states, rewind
+/// point and position in the schedule, and no pointer to the model, which each call is given
+/// afresh.
 ///
 /// The weights of a call must be with its executor, and the state follows them there. A call that
 /// throws changes nothing. A value: copies are independent.
 ///
-/// Among ranks, making it, its rounds, `accumulate` and `forward_activations` are collective.
+/// Among ranks, making it, its rounds, `accumulate`, `accumulate_inputs` and `forward_activations`
+/// are collective.
 class pruner {
  public:
   /// Prunes nothing yet. An error if the recipe does not fit the model, or cannot reach its
@@ -91,6 +93,14 @@ class pruner {
     detail::accumulate_state(ex, state_, tensors);
   }
 
+  /// Adds one batch of a layer's input to the norms that the next round ranks its weight by, under
+  /// Wanda. The features are on the last axis, or for a convolution where PyTorch has them.
+  template <executor Executor>
+  SECATEUR_INLINE void accumulate_inputs(Executor& ex, std::string_view name,
+                                         const any_tensor& input) {
+    detail::accumulate_layer_inputs(ex, state_, name, input);
+  }
+
   /// Copies the model, its optimizer state and the QAT states, as they are now.
   template <executor Executor>
   SECATEUR_INLINE void set_rewind_point(Executor& ex, const model& tensors,
@@ -98,7 +108,7 @@ class pruner {
     detail::set_origin(ex, state_, tensors, options);
   }
   /// Restores that copy, as `snapshot::restore` does, under today's masks. The step and the QAT
-  /// switches stay, and Taylor sums are dropped.
+  /// switches stay, and Taylor and Wanda sums are dropped.
   template <executor Executor>
   SECATEUR_INLINE void rewind(Executor& ex, const model& tensors) {
     detail::rewind_state(ex, state_, tensors, {});
@@ -207,8 +217,8 @@ class pruner {
   [[nodiscard]] SECATEUR_INLINE bool is_same_on_all_ranks(Executor& ex) {
     return detail::is_same_everywhere(ex, state_);
   }
-  /// For replicas in one process: adds the Taylor sums and the activations that a pruner on any
-  /// device has seen. `to` then replicates the result.
+  /// For replicas in one process: adds the Taylor and Wanda sums and the activations that a pruner
+  /// on any device has seen. `to` then replicates the result.
   template <executor Executor>
   SECATEUR_INLINE void merge(Executor& ex, const pruner& other) {
     detail::merge_state(ex, state_, other.state_);

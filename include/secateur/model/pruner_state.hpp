@@ -11,6 +11,7 @@
 #include "secateur/model/any_qat_state.hpp"
 #include "secateur/model/plan.hpp"
 #include "secateur/model/snapshot.hpp"
+#include "secateur/prune/wanda.hpp"
 
 // What a pruner holds, and how it follows the weights from place to place.
 
@@ -35,6 +36,8 @@ struct tensor_state {
   std::optional<taylor_accumulator<Space>> sums;  ///< Only between a batch and the next round.
   std::optional<any_qat_state<Space>> weights;
   std::optional<any_qat_state<Space>> activations;
+  /// Kept as long as `sums` are, and whole and the same on every rank.
+  std::optional<wanda_accumulator<Space>> inputs;
 };
 
 /// One for each tensor of the plan.
@@ -118,7 +121,8 @@ tensor_states<space_of<Executor>> copy_states(Executor& ex, const tensor_states<
   tensor_states<space_of<Executor>> result;
   for (const tensor_state<Space>& one : from) {
     result.push_back({moved(one.bits, !only_quantizers), moved(one.sums, !only_quantizers),
-                      moved(one.weights, true), moved(one.activations, true)});
+                      moved(one.weights, true), moved(one.activations, true),
+                      moved(one.inputs, !only_quantizers)});
   }
   return result;
 }

@@ -68,6 +68,7 @@ class pruning_round {
         true);
     for (const std::size_t t : masked_) {
       states_[t].sums.reset();
+      states_[t].inputs.reset();
     }
     count_weights(report);
     ranks_.close_quietly();
@@ -139,6 +140,9 @@ class pruning_round {
         fail("the ranks' gradients differ, so call accumulate before a round that ranks by taylor");
       }
       inputs.emplace_back(inputs_[t]).accumulator = sums ? &*sums : nullptr;
+      if (own.by.is_wanda()) {
+        inputs.back().given_gradient = input_norms(t);
+      }
       bits.push_back(bits_[t]);
     }
     const auto by = ranker_for<Executor>(own.by, accumulated);
@@ -147,7 +151,7 @@ class pruning_round {
     };
 
     if (const auto* const rows = std::get_if<per_row>(&own.budget)) {
-      select(per_row{share_now_(rows->share()), rows->axis()});
+      select(per_row{share_now_(rows->share()), plan_.row_axis(scored[0], *rows)});
     } else if (const auto* const pattern = std::get_if<n_of_m>(&own.budget)) {
       const int m = pattern->m();
       const auto going =
@@ -172,6 +176,20 @@ class pruning_round {
     }
     report.reached = report.target;
     return report;
+  }
+
+  /// For each of this rank's weights, the norm of the feature that it multiplies.
+  [[nodiscard]] any_view<Space> input_norms(std::size_t t) const {
+    const tensor_plan& tensor = plan_.tensors[t];
+    const auto& seen = states_[t].inputs;
+    if (!seen) {
+      fail(named(tensor.name), " is ranked by wanda, but the pruner has seen none of its inputs; ",
+           "calibrate before each round, or exclude it");
+    }
+    const int axis = plan_.input_axis(t);
+    const bool is_cut = tensor.shard && tensor.shard->axis == axis;
+    return repeated_over(seen->norms(), tensor.local_shape, axis,
+                         is_cut ? tensor.shard->offset : 0);
   }
 
   /// Floors rise with the schedule. What lies above them never exceeds what will at the end, so no

@@ -193,6 +193,16 @@ inline void check_layer(const tensor_plan& tensor) {
   }
 }
 
+/// Fails unless each index of the input axis is multiplied by one feature of the layer's input.
+inline void check_wanda(const tensor_plan& tensor) {
+  if (tensor.shape.rank() < 2 || tensor.kind == layer_kind::embedding || tensor.groups > 1) {
+    fail("wanda ranks linear layers and convolutions of one group, but this has kind ", tensor.kind,
+         ", shape ", tensor.shape,
+         tensor.groups > 1 ? concat(" and ", tensor.groups, " groups") : "",
+         "; exclude it, or give it another rule");
+  }
+}
+
 inline void check_observer(const quantization& given, const unit& per) {
   std::visit([&](const auto& policy) { check_policy(policy, per); },
              given.observer.value_or(min_max{}));
@@ -232,8 +242,9 @@ inline void check_rule(const rule& given) {
     fail("multiple_of is for a rule that prunes channels");
   }
   const built_in kind = criterion_access::kind(given.by);
-  if (kind == built_in::level && !std::holds_alternative<elements>(by)) {
-    fail("level ranks single elements; for the unit ", unit_text(by), " use l1 or l2");
+  if ((kind == built_in::level || kind == built_in::wanda) &&
+      !std::holds_alternative<elements>(by)) {
+    fail(given.by.name(), " ranks single elements; for the unit ", unit_text(by), " use l1 or l2");
   }
   if (kind == built_in::fpgm && !is_by_channels(by)) {
     fail("fpgm ranks channels, not the unit ", unit_text(by));

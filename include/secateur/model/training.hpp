@@ -207,6 +207,39 @@ void accumulate_state(Executor& ex, pruner_state& state, const model& tensors) {
   });
 }
 
+template <class Executor, class Space = space_of<Executor>>
+void accumulate_layer_inputs(Executor& ex, pruner_state& state, std::string_view name,
+                             const any_tensor& input) {
+  conference meeting(state.among.ranks, conference::small_frame, fingerprint_of(name));
+  meeting.hold([&](conference& ranks) {
+    const std::shared_ptr<const plan> planned = state.plan;
+    const tensor_plan& tensor = planned->tensors[planned->position(name)];
+    if (!planned->rule_of(tensor.owner).by.is_wanda() || !tensor.pruned_in) {
+      fail("the recipe does not rank ", named(name), " by wanda");
+    }
+    about_tensor(name, [&] { check_wanda(tensor); });
+    auto& seen = states_on(ex, state)[tensor.owner].inputs;
+    wanda_accumulator<Space> batch(ex, tensor.shape[planned->input_axis(tensor.owner)]);
+    ex.wait();  // so that an earlier fault is not taken for this batch's
+    about([&] { return "the input of " + named(name); },
+          [&] {
+            // A convolution's input has one axis after its features for each of the kernel's.
+            batch.update(ex, input.view(ex.space()), 1 - tensor.shape.rank());
+            ex.wait();
+          });
+    if (ranks.size() > 1) {
+      ranks.expect_same(0, "layer");
+      add_over_ranks(ex, ranks, batch);
+    }
+    if (seen) {
+      batch.merge(ex, *seen);
+      ex.wait();
+    }
+    ranks.close();
+    seen = std::move(batch);
+  });
+}
+
 template <class Executor>
 void set_origin(Executor& ex, pruner_state& state, const model& tensors, snapshot_options options) {
   snapshot copy(ex, tensors, options);
@@ -252,6 +285,7 @@ void rewind_state(Executor& ex, pruner_state& state, const model& tensors,
   targets.run(states);
   for (std::size_t t = 0; t < states.size(); ++t) {
     states[t].sums.reset();
+    states[t].inputs.reset();
     rewind_qat(states[t].weights, quantizers[t].weights);
     rewind_qat(states[t].activations, quantizers[t].activations);
   }

@@ -1,0 +1,118 @@
+"""Wanda, against its definition in PyTorch."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from nets import assert_same, conv_net, keep_of, pictures
+from torch import nn
+
+import secateur
+
+
+class Conv1D(nn.Module):
+    """As GPT-2's, with its weight stored as [in, out]."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(inputs, outputs))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+def by_wanda(*others, **rule):
+    return {"rules": [{"by": "wanda", **rule}, *others]}
+
+
+def expected_keep(weight, samples, group=None):
+    """The better half of each row or group. `samples` are [count, in]."""
+    norms = samples.double().norm(dim=0).float().view(-1, *[1] * (weight.ndim - 2))
+    scores = (weight.detach().float().abs() * norms).reshape(-1, group or weight[0].numel())
+    lowest = scores.sort(stable=True).indices[:, : scores.shape[1] // 2]
+    return torch.ones_like(scores, dtype=torch.bool).scatter(1, lowest, False).view(weight.shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("budget", "group"), [({"per_row": 0.5}, None), ({"pattern": "2:4"}, 4)])
+def test_plain_and_transposed_layers_under_one_rule(device, dtype, budget, group):
+    model = nn.Sequential(nn.Linear(16, 24), Conv1D(24, 8)).to(device, dtype)
+    batches = (torch.randn(3, 2, 7, 16) * torch.rand(16) ** 3).to(device, dtype)
+    hidden = torch.cat([model[0](batch) for batch in batches]).detach()
+    expected = {
+        "0.weight": expected_keep(model[0].weight, batches.view(-1, 16), group),
+        "1.weight": expected_keep(model[1].weight.T, hidden.view(-1, 24), group).T,
+    }
+    pruner = secateur.Pruner(model, by_wanda(kinds="linear", **budget))
+    model(batches[0].flip(-1))  # not calibration
+    with pruner.calibrating():
+        for batch in batches:
+            model(batch)
+    assert not model[0]._forward_pre_hooks
+    pruner.next_round()
+    assert_same(keep_of(pruner), expected)
+
+
+def test_a_convolution_ranks_by_its_input_channels():
+    model, images = conv_net().eval(), pictures(0)[0]
+    expected = expected_keep(model[3].weight, model[:3](images).movedim(1, -1).reshape(-1, 16))
+    pruner = secateur.Pruner(model, by_wanda(names="3.weight", per_row=0.5))
+    with pruner.calibrating():
+        model(images)
+    pruner.next_round()
+    assert_same(keep_of(pruner)["3.weight"], expected)
+
+
+def test_calibration_goes_on_after_a_checkpoint_or_a_copy(tmp_path):
+    model, first, second = nn.Linear(12, 5), torch.randn(2, 12), torch.randn(2, 12)
+    expected = expected_keep(model.weight, torch.cat([first, second]))
+    pruner = secateur.Pruner(model, by_wanda(per_row=0.5))
+    with pruner.calibrating():
+        model(input=first)
+    pruner.save(tmp_path / "run")
+    loaded = secateur.Pruner.load(tmp_path / "run", nn.Linear(12, 5))
+    for one in (loaded, *secateur.Pruner.of(copy.deepcopy(model))):
+        with one.calibrating():
+            one.model(second)
+        one.next_round()
+        assert_same(keep_of(one)["weight"], expected)
+
+
+def test_attention_gives_each_projection_its_own_input():
+    layer = nn.MultiheadAttention(8, 2, kdim=6, vdim=4)
+    inputs = {"q": torch.randn(3, 8), "k": torch.randn(5, 6), "v": torch.randn(5, 4)}
+    weights = {f"{key}_proj_weight": x for key, x in inputs.items()}
+    expected = {name: expected_keep(getattr(layer, name), x) for name, x in weights.items()}
+    pruner = secateur.Pruner(layer, by_wanda(names="?_proj_weight", per_row=0.5))
+    with pruner.calibrating():
+        layer(inputs["q"], inputs["k"], value=inputs["v"])
+    pruner.next_round()
+    assert_same(keep_of(pruner), expected)
+
+
+def test_arrays_take_their_inputs():
+    w, x = torch.randn(6, 10), torch.randn(4, 10)
+    mask = secateur.allocate(w.numpy(), 0.5, scope="row", by="wanda", inputs=x.numpy())
+    assert np.array_equal(mask.numpy(), expected_keep(w, x))
+    with pytest.raises(secateur.Error, match="must have 10 features"):
+        secateur.allocate(w, 0.5, by="wanda", inputs=x.T)
+    with pytest.raises(secateur.Error, match=r"does not rank .* by wanda"):
+        secateur.allocate(w, 0.5, inputs=x)
+
+
+def test_what_wanda_cannot_rank_is_refused_by_name():
+    for layer, rule, cause in [
+        (nn.Embedding(4, 4), {}, '"weight".*kind embedding'),
+        (nn.Conv1d(4, 4, 3, groups=2), {}, "2 groups"),
+        (nn.Linear(4, 4), {"axis": 1}, "cannot have axis 1"),
+        (nn.Linear(4, 4), {"unit": "group:2"}, "wanda ranks single elements"),
+    ]:
+        with pytest.raises(secateur.Error, match=cause):
+            secateur.Pruner(layer, by_wanda(per_row=0.5, **rule))
+    layer = nn.Linear(4, 4)
+    pruner = secateur.Pruner(layer, by_wanda(per_row=0.5))
+    with pytest.raises(secateur.Error, match='input of tensor "weight"'), pruner.calibrating():
+        layer(torch.full((1, 4), torch.inf))
+    with pytest.raises(secateur.Error, match="seen none of its inputs"):
+        pruner.next_round()
