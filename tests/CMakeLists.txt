@@ -16,7 +16,7 @@ function(add_suite name)
 endfunction()
 
 set(conformance_cases conformance/solver.cpp conformance/accumulator.cpp conformance/masks.cpp
-  conformance/observers.cpp conformance/quantize.cpp conformance/selection.cpp)
+  conformance/observers.cpp conformance/packed.cpp conformance/quantize.cpp conformance/selection.cpp)
 set(oracles conformance/oracle.cpp conformance/quant_oracle.cpp)
 
 add_suite(conformance ${conformance_cases} ${oracles})

@@ -17,6 +17,8 @@
 #include "secateur/mask/operations.hpp"
 #include "secateur/model/pruner.hpp"
 #include "secateur/model/rounds.hpp"
+#include "secateur/packed/multiply.hpp"
+#include "secateur/packed/unpack.hpp"
 #include "secateur/prune/allocate.hpp"
 #include "secateur/prune/budgets.hpp"
 #include "secateur/prune/criteria.hpp"

@@ -13,6 +13,7 @@
 #include "secateur/cpu/lowering.hpp"
 #include "secateur/cpu/mask_kernels.hpp"
 #include "secateur/cpu/packing.hpp"
+#include "secateur/cpu/products.hpp"
 #include "secateur/cpu/ranges.hpp"
 #include "secateur/cpu/select_groups.hpp"
 #include "secateur/cpu/select_lowest.hpp"
@@ -259,6 +260,12 @@ struct backend<cpu> {
   static void decode(cpu& ex, const Rule& rule, const scaled_units& scales, const std::byte* codes,
                      const any_view<host>& out) {
     unpack_by_rule(ex, rule, scales, codes, out);
+  }
+
+  /// Writes a product whose output is not empty.
+  template <class Space>
+  static void multiply(cpu& ex, const bitmask_product<Space>& product) {
+    product.visit_values([&]<class T>(T /*unused*/) { multiply_bitmask<T>(ex, product); });
   }
 
   /// Writes a range with the largest magnitude that any of these has. Takes no scratch.

@@ -12,7 +12,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
-/// A family of CPU kernels. All give the same bits.
+/// A family of CPU kernels. All give the same masks, statistics and quantized values.
 enum class instruction_set : std::uint8_t { portable, neon, avx2, avx512 };
 
 inline std::string to_string(instruction_set set) {
@@ -31,8 +31,9 @@ inline bool is_supported(instruction_set set) {
       __get_cpuid(1, registers, registers + 1, registers + 2, registers + 3);
       return (registers[2] & bit_F16C) != 0;
     }();
-    const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
-                      __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("popcnt");
+    const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                      __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
+                      __builtin_cpu_supports("popcnt");
     return avx2 && (set == instruction_set::avx2 ||
                     (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")));

@@ -8,6 +8,7 @@
 #include "secateur/gpu/lowering.cuh"
 #include "secateur/gpu/mask_kernels.cuh"
 #include "secateur/gpu/observation.cuh"
+#include "secateur/gpu/products.cuh"
 #include "secateur/gpu/rules.cuh"
 #include "secateur/gpu/select_groups.cuh"
 #include "secateur/gpu/select_lowest.cuh"
@@ -290,6 +291,14 @@ struct primitives {
     with_real(out, [&]<class Real>(Real /*unused*/) {
       launch_each(ex, ceil_div(out.size(), 8),
                   decode_piece<Real, Rule>{rule, {ex, scales}, packed, {ex, out}, out.size()});
+    });
+  }
+
+  template <class Space>
+  static void multiply(gpu& ex, const bitmask_product<Space>& product) {
+    const std::int64_t blocks = ceil_div(product.rows * product.batch, block_size / warp_size);
+    product.visit_values([&]<class T>(T /*unused*/) {
+      launch(ex, blocks_for(ex, blocks), multiply_rows<T>{product});
     });
   }
 

@@ -110,6 +110,18 @@ class writable_mask_view : public mask_view<Space> {
 
 namespace detail {
 
+/// The bits of up to 64 elements in [first, last), which is within the mask and not empty.
+template <class Space>
+SECATEUR_HD std::uint64_t bits_between(const mask_view<Space>& kept, std::int64_t first,
+                                       std::int64_t last) {
+  const auto shift = static_cast<int>(first & 63);
+  std::uint64_t bits = kept.word(first >> 6) >> shift;
+  if (shift > 0 && last - first > 64 - shift) {
+    bits |= kept.word((first >> 6) + 1) << (64 - shift);
+  }
+  return bits & low_bits(last - first);
+}
+
 /// A mask, and whole words with one bit for each of its units.
 template <class View>
 struct unit_bits {

@@ -16,6 +16,10 @@ struct nvfp4_scale {
   double value = 1;
 };
 
+namespace detail {
+struct params_access;
+}  // namespace detail
+
 /// Quantization parameters laid over one shape, for the caller's own kernel. Trivially copyable.
 template <memory_space Space = host>
 class quant_params_view {
@@ -39,6 +43,8 @@ class quant_params_view {
   }
 
  private:
+  friend struct detail::params_access;
+
   any_grid grid_;
   tiling units_;
   detail::scale_columns columns_;
@@ -182,8 +188,6 @@ struct store_given_scale {
     given.table.set(unit, given.at(unit), *given.tensor_scale);
   }
 };
-
-struct params_access;
 
 inline namespace SECATEUR_BASELINE {
 
@@ -378,6 +382,10 @@ struct params_access {
   template <class Space>
   static const unit_layout& layout(const quant_params<Space>& params) {
     return params.layout_;
+  }
+  template <class Space>
+  static scale_columns columns(const quant_params_view<Space>& params) {
+    return params.columns_;
   }
 };
 

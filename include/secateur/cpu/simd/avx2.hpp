@@ -8,12 +8,31 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
+#include "secateur/mask/product.hpp"
 
-#define SECATEUR_TARGET gnu::target("avx2,f16c,bmi,bmi2,popcnt")
+#define SECATEUR_TARGET gnu::target("avx2,fma,f16c,bmi,bmi2,popcnt")
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
+
+/// For each byte of a mask and each lane: 8 plus the number of the lane's value, or 0 if pruned.
+template <class Index>
+struct spread_table {
+  constexpr spread_table() {
+    for (unsigned bits = 0; bits < 256; ++bits) {
+      Index next = 8;
+      for (unsigned lane = 0; lane < 8; ++lane) {
+        places[bits][lane] = (bits >> lane & 1U) != 0 ? next++ : 0;
+      }
+    }
+  }
+
+  alignas(32) Index places[256][8] = {};
+};
+
+template <class Index>
+inline constexpr spread_table<Index> spreads;
 
 /// The primitives of simd/portable.hpp.
 struct avx2 {
@@ -164,6 +183,60 @@ struct avx2 {
                        _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT));
     }
   }
+
+  class sixteen {
+   public:
+    [[SECATEUR_TARGET]] void load(const float* data) {
+      low_ = _mm256_loadu_ps(data);
+      high_ = _mm256_loadu_ps(data + 8);
+    }
+    [[SECATEUR_TARGET]] void store(float* data) const {
+      _mm256_storeu_ps(data, low_);
+      _mm256_storeu_ps(data + 8, high_);
+    }
+
+    template <class T>
+    [[SECATEUR_TARGET]] void spread(const std::byte* values, const std::uint16_t& bits,
+                                    const byte_scale& scale) {
+      const std::uint32_t first = bits & 0xffU;
+      low_ = eight<T>(values, first, scale);
+      high_ = eight<T>(values + _mm_popcnt_u32(first) * sizeof(T), bits >> 8U, scale);
+    }
+
+    [[SECATEUR_TARGET]] void add_product(const sixteen& a, const sixteen& b) {
+      low_ = _mm256_fmadd_ps(a.low_, b.low_, low_);
+      high_ = _mm256_fmadd_ps(a.high_, b.high_, high_);
+    }
+
+   private:
+    template <class T, class Index = std::int32_t>
+    [[SECATEUR_TARGET]] static __m256 eight(const std::byte* values, std::uint32_t bits,
+                                            [[maybe_unused]] const byte_scale& scale) {
+      const auto* const narrow = reinterpret_cast<const __m128i*>(values);
+      __m256i wide;
+      if constexpr (std::same_as<T, float>) {
+        wide = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
+      } else if constexpr (std::same_as<T, byte_code>) {
+        // In the low bits of 2^23 a byte is a float already.
+        wide = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(detail::load<long long>(values))) ^
+               _mm256_set1_epi32(static_cast<int>(0x4b000000U | scale.flip));
+        wide =
+            _mm256_castps_si256((_mm256_castsi256_ps(wide) - (0x1p23F + scale.bias)) * scale.step);
+      } else if constexpr (std::same_as<T, half>) {
+        wide = _mm256_castps_si256(_mm256_cvtph_ps(_mm_loadu_si128(narrow)));
+      } else {
+        wide = _mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(narrow)), 16);
+      }
+      // The permutation reads three bits of each place, and the sign clears lanes whose place is 0.
+      const __m256i places =
+          _mm256_load_si256(reinterpret_cast<const __m256i*>(spreads<Index>.places[bits]));
+      return _mm256_castsi256_ps(
+          _mm256_sign_epi32(_mm256_permutevar8x32_epi32(wide, places), places));
+    }
+
+    __m256 low_ = {};
+    __m256 high_ = {};
+  };
 
   using floats = float __attribute__((vector_size(32)));
   using doubles = double __attribute__((vector_size(32)));

@@ -8,8 +8,10 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
+#include "secateur/mask/product.hpp"
 
-#define SECATEUR_TARGET gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,f16c,bmi,bmi2,popcnt")
+#define SECATEUR_TARGET \
+  gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi,bmi2,popcnt")
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -138,6 +140,41 @@ struct avx512 {
           _mm512_maskz_cvtps_ph(0xffff, _mm512_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT));
     }
   }
+
+  class sixteen {
+   public:
+    [[SECATEUR_TARGET]] void load(const float* data) { lanes_ = _mm512_loadu_ps(data); }
+    [[SECATEUR_TARGET]] void store(float* data) const { _mm512_storeu_ps(data, lanes_); }
+
+    template <class T>
+    [[SECATEUR_TARGET]] void spread(const std::byte* values, const std::uint16_t& bits,
+                                    [[maybe_unused]] const byte_scale& scale) {
+      __m512 wide;
+      if constexpr (std::same_as<T, float>) {
+        wide = _mm512_loadu_ps(values);
+      } else if constexpr (std::same_as<T, byte_code>) {
+        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(values));
+        // In the low bits of 2^23 a byte is a float already.
+        wide = _mm512_castsi512_ps(_mm512_maskz_cvtepu8_epi32(0xffff, bytes) ^
+                                   _mm512_set1_epi32(static_cast<int>(0x4b000000U | scale.flip)));
+        wide = (wide - (0x1p23F + scale.bias)) * scale.step;
+      } else {
+        const __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
+        wide = std::same_as<T, half>
+                   ? _mm512_maskz_cvtph_ps(0xffff, narrow)
+                   : _mm512_castsi512_ps(_mm512_maskz_slli_epi32(
+                         0xffff, _mm512_maskz_cvtepu16_epi32(0xffff, narrow), 16));
+      }
+      lanes_ = _mm512_maskz_expand_ps(bits, wide);
+    }
+
+    [[SECATEUR_TARGET]] void add_product(const sixteen& a, const sixteen& b) {
+      lanes_ = _mm512_fmadd_ps(a.lanes_, b.lanes_, lanes_);
+    }
+
+   private:
+    __m512 lanes_ = {};
+  };
 
   using floats = float __attribute__((vector_size(64)));
   using doubles = double __attribute__((vector_size(64)));

@@ -8,10 +8,25 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
+#include "secateur/mask/product.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
+
+/// For each nibble of a mask, the bytes that each lane takes. One that is out of range gives 0.
+inline constexpr struct spread_table {
+  constexpr spread_table() {
+    for (unsigned bits = 0; bits < 16; ++bits) {
+      std::uint8_t next = 0;
+      for (unsigned byte = 0; byte < 16; ++byte) {
+        bytes[bits][byte] = (bits >> byte / 4 & 1U) != 0 ? next++ : 0xff;
+      }
+    }
+  }
+
+  std::uint8_t bytes[16][16] = {};
+} spreads;
 
 /// The primitives of simd/portable.hpp.
 struct neon {
@@ -109,6 +124,50 @@ struct neon {
       store(out + 2 * i, vreinterpret_u16_f16(vcvt_f16_f32(vld1q_f32(values + i))));
     }
   }
+
+  class sixteen {
+   public:
+    SECATEUR_INLINE void load(const float* data) { parts_ = vld1q_f32_x4(data); }
+    SECATEUR_INLINE void store(float* data) const { vst1q_f32_x4(data, parts_); }
+
+    template <class T>
+    SECATEUR_INLINE void spread(const std::byte* values, const std::uint16_t& bits,
+                                const byte_scale& scale) {
+      SECATEUR_UNROLL
+      for (unsigned i = 0; i < 4; ++i) {
+        const unsigned kept = bits >> 4 * i & 15U;
+        parts_.val[i] = vreinterpretq_f32_u8(vqtbl1q_u8(
+            vreinterpretq_u8_f32(four<T>(values, scale)), vld1q_u8(spreads.bytes[kept])));
+        values += (0x4332322132212110U >> 4 * kept & 15U) * sizeof(T);  // the bits of each nibble
+      }
+    }
+
+    SECATEUR_INLINE void add_product(const sixteen& a, const sixteen& b) {
+      SECATEUR_UNROLL
+      for (unsigned i = 0; i < 4; ++i) {
+        parts_.val[i] = vfmaq_f32(parts_.val[i], a.parts_.val[i], b.parts_.val[i]);
+      }
+    }
+
+   private:
+    template <class T>
+    SECATEUR_INLINE static float32x4_t four(const std::byte* values,
+                                            [[maybe_unused]] const byte_scale& scale) {
+      if constexpr (std::same_as<T, float>) {
+        return detail::load<float32x4_t>(values);
+      } else if constexpr (std::same_as<T, byte_code>) {
+        const uint8x8_t bytes = vcreate_u8(detail::load<std::uint32_t>(values));
+        const uint32x4_t wide = vmovl_u16(vget_low_u16(vmovl_u8(bytes))) ^ scale.flip;
+        return (vcvtq_f32_u32(wide) - scale.bias) * scale.step;
+      } else if constexpr (std::same_as<T, half>) {
+        return vcvt_f32_f16(vreinterpret_f16_u16(detail::load<uint16x4_t>(values)));
+      } else {
+        return vreinterpretq_f32_u32(vshll_n_u16(detail::load<uint16x4_t>(values), 16));
+      }
+    }
+
+    float32x4x4_t parts_ = {};
+  };
 
   using floats = float __attribute__((vector_size(16)));
   using doubles = double __attribute__((vector_size(16)));

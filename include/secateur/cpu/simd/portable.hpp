@@ -1,10 +1,12 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
 #include "secateur/core/number.hpp"
+#include "secateur/mask/product.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -93,6 +95,45 @@ struct portable {
       store(out + 2 * i, half(values[i]).bits());
     }
   }
+
+  /// The 16 floats of one step of a product. All lanes start as 0.
+  class sixteen {
+   public:
+    SECATEUR_INLINE void load(const float* data) { std::memcpy(lanes_, data, sizeof lanes_); }
+    SECATEUR_INLINE void store(float* data) const { std::memcpy(data, lanes_, sizeof lanes_); }
+
+    /// Gives one value after another to the lanes whose bit is set, and 0 to the others. It may
+    /// read 16 values. Only a `byte_code` uses the scale.
+    template <class T>
+    SECATEUR_INLINE void spread(const std::byte* values, const std::uint16_t& bits,
+                                [[maybe_unused]] const byte_scale& scale) {
+      for (int i = 0; i < 16; ++i) {
+        const std::uint32_t kept = bits >> i & 1U;
+        float value = 0;
+        if constexpr (std::same_as<T, byte_code>) {
+          value = scale(detail::load<T>(values));
+        } else {
+          value = detail::load<T>(values);
+        }
+        lanes_[i] = bit_cast<float>(bit_cast<std::uint32_t>(value) & (0U - kept));
+        values += kept * sizeof(T);
+      }
+    }
+
+    /// With one rounding wherever the hardware has a fused multiply-add.
+    SECATEUR_INLINE void add_product(const sixteen& a, const sixteen& b) {
+      for (int i = 0; i < 16; ++i) {
+#ifdef FP_FAST_FMAF
+        lanes_[i] = std::fma(a.lanes_[i], b.lanes_[i], lanes_[i]);
+#else
+        lanes_[i] += a.lanes_[i] * b.lanes_[i];
+#endif
+      }
+    }
+
+   private:
+    float lanes_[16] = {};
+  };
 
   /// One register's worth of arithmetic lanes, and how many registers there are.
 #ifdef __GNUC__
