@@ -67,6 +67,32 @@ TEST_CASE("a damaged file is refused with the cause") {
               open(with_header(R"({"a":["U8",[2],[0,2]],"b":["U8",[1],[1,2]]})", "ab")));
 }
 
+TEST_CASE("the try_ forms give back the error that the others throw") {
+  const folder here;
+  const std::string good = safetensors({{"w", "[2]", "12345678"}});
+  here.write("good", good);
+  here.write("cut", good.substr(0, 20));
+  CHECK(io::safetensors_file::try_open(here / "good")->find("w")->size() == 2);
+  CHECK(io::safetensors_file::try_from_bytes(good)->find("w")->size() == 2);
+  for (const char* name : {"cut", "missing", "."}) {
+    const auto refused = io::safetensors_file::try_open(here / name);
+    REQUIRE(!refused);
+    CHECK_ERROR(refused.error().what(), io::safetensors_file(here / name));
+  }
+  CHECK(io::safetensors_file::try_from_bytes("", "it").error().cause() == "it is empty");
+}
+
+TEST_CASE("a key that is given twice must mean one thing") {
+  const std::string a = R"("a":["U8",[2],[0,2]])";
+  CHECK(open(with_header("{" + a + "," + a + "}", "xy")).tensors().size() == 1);
+  CHECK_ERROR("two descriptions", open(with_header("{" + a + R"(,"a":["I8",[2],[0,2]]})", "xy")));
+  CHECK_ERROR("two descriptions",
+              open(with_header("{" + a + R"(,"\u0061":["U8",[2],[2,4]]})", "wxyz")));
+  CHECK_ERROR("has shape twice", open(with_header(R"({"a":{"shape":[],"shape":[]}})")));
+  CHECK_ERROR("two values", open(with_header(R"({"__metadata__":{"k":"a","k":"b"}})")));
+  CHECK_ERROR("given twice", open(with_header(R"({"__metadata__":{},"__metadata__":{}})")));
+}
+
 TEST_CASE("random damage gives an error or a file whose tensors lie within it") {
   const std::string good = safetensors({{"a", "[2,1]", "12345678"}, {"b", "[3]", "abc", "U8"}});
   random source(1);

@@ -102,7 +102,7 @@ TEST_CASE("a rule that is wrong is an error that names it and the cause") {
       {R"({"exclude": true, "sparsity": 0.5})", "an exclusion takes no budget"},
       {R"({"names": "fc.weight"})", "it does nothing"},
       {R"({"quantize_activations": {"format": "mxfp4"}})", "one scale for the whole tensor"},
-      {"{\"sparsity\": 0.5},\n", "line 2"},
+      {"{\"sparsity\": 0.5},\n,", "line 2"},
       {"[[[[[[[[[[[[[[[[[[", "nested more than 16 deep"},
       {"", "it has no \"rules\""}};
   for (const auto& one : cases) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -12,54 +11,86 @@
 
 #include <nlohmann/json.hpp>
 
+#include "secateur/io/json_cursor.hpp"
 #include "secateur/io/spellings.hpp"
 
 namespace SECATEUR_NAMESPACE::detail {
 
-/// JSON with comments. A key that an object has twice is an error, since one would be lost.
-inline nlohmann::json parse_json(std::string_view text) {
-  using json = nlohmann::json;
-  constexpr int max_depth = 16;
-  struct checker : nlohmann::json_sax<json> {
-    bool null() override { return true; }
-    bool boolean(bool /*value*/) override { return true; }
-    bool number_integer(number_integer_t /*value*/) override { return true; }
-    bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
-    bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
-    bool string(string_t& /*value*/) override { return true; }
-    bool binary(binary_t& /*value*/) override { return true; }
-    bool start_array(std::size_t size) override { return start_object(size); }
-    bool end_array() override { return end_object(); }
-    bool start_object(std::size_t /*size*/) override {
-      if (keys.emplace_back(); keys.size() > max_depth) {
-        fail("the JSON is nested more than ", +max_depth, " deep");
-      }
-      return true;
-    }
-    bool end_object() override {
-      keys.pop_back();
-      return true;
-    }
-    bool key(string_t& name) override {
-      if (!keys.back().insert(name).second) {
-        fail("the key \"", name, "\" is given twice in one object");
-      }
-      return true;
-    }
-    bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
-                     const json::exception& failure) override {
-      const std::string_view message = failure.what();
-      fail("it is not JSON in UTF-8: ", message.substr(message.find("] ") + 2, 240));
-    }
+/// From 1. A line ends with LF, CRLF or CR.
+inline std::size_t line_at(std::string_view text, std::size_t offset) {
+  std::size_t line = 1;
+  for (std::size_t at = 0; at < offset; ++at) {
+    line += text[at] == '\n' || (text[at] == '\r' && text.substr(at + 1, 1) != "\n") ? 1 : 0;
+  }
+  return line;
+}
 
-    std::vector<std::set<std::string>> keys;
-  } check;
-  // The parser would take a NUL, as UTF-16 has, for the end of the text.
-  if (text.find('\0') != std::string_view::npos) {
+inline nlohmann::json read_json_word(json_cursor& cursor) {
+  const std::string_view word = cursor.word();
+  if (word == "true" || word == "false" || word == "null") {
+    return word == "null" ? nlohmann::json() : nlohmann::json(word == "true");
+  }
+  if (const auto count = io::parse_number<std::uint64_t>(word)) {
+    return *count;
+  }
+  if (const auto whole = io::parse_number<std::int64_t>(word)) {
+    return *whole;
+  }
+  const auto number = io::parse_number<double>(word);
+  if (!number) {
+    cursor.stop("the number ", printable(word, 32), " is out of range");
+  }
+  return number.value_or(0);
+}
+
+inline void read_json(json_cursor& cursor, nlohmann::json& value) {
+  const json_kind kind = cursor.peek();
+  if (kind == json_kind::object) {
+    value = nlohmann::json::object();
+    cursor.members([&](const std::string& key) {
+      if (value.contains(key)) {
+        cursor.stop("the key ", in_quotes(key), " is given twice in one object");
+      }
+      read_json(cursor, value[key]);
+    });
+  } else if (kind == json_kind::list) {
+    value = nlohmann::json::array();
+    cursor.items([&] { read_json(cursor, value.emplace_back()); });
+  } else {
+    value = kind == json_kind::text ? nlohmann::json(cursor.text()) : read_json_word(cursor);
+  }
+}
+
+/// JSON as people write it, within the limits. A key that an object has twice is an error, since
+/// one would be lost.
+inline nlohmann::json parse_json(std::string_view text) {
+  if (text.substr(0, 4).find('\0') != std::string_view::npos) {
     fail("it is not JSON in UTF-8: it has NUL bytes, as UTF-16 does");
   }
-  json::sax_parse(text, &check, json::input_format_t::json, true, true);
-  return json::parse(text, nullptr, false, true);
+  text = without_byte_order_mark(text);
+  // A first pass, which keeps nothing, finds whether the values would fit in memory.
+  json_cursor cursor(text, json_dialect::by_hand);
+  cursor.skip();
+  cursor.finish();
+  if (cursor.skipped() > io::max_json_values) {
+    fail("the JSON has more values than the limit of ", io::max_json_values);
+  }
+  nlohmann::json value;
+  if (cursor.ok()) {
+    cursor = json_cursor(text, json_dialect::by_hand);
+    read_json(cursor, value);
+  }
+  if (!cursor.ok()) {
+    fail(cursor.is_malformed() ? "it is not JSON in UTF-8: parse error at line " : "line ",
+         line_at(text, cursor.offset()), ": ", cursor.fault());
+  }
+  return value;
+}
+
+inline bool is_counts(const nlohmann::json& value) {
+  return value.is_array() &&
+         std::all_of(value.begin(), value.end(),
+                     [](const nlohmann::json& item) { return item.is_number_unsigned(); });
 }
 
 inline std::string json_text(const nlohmann::ordered_json& value, int indent = -1) {

@@ -11,18 +11,24 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <system_error>
 #include <utility>
 
-#include "secateur/core/error.hpp"
+#include "secateur/core/result.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 
-/// Fails with what `errno` says.
+/// What `errno` says.
+inline error file_error(const char* action, const std::filesystem::path& path, int code = errno) {
+  return refusal("cannot ", action, " ", path.string(), ": ",
+                 std::generic_category().message(code));
+}
+
 [[noreturn]] inline void fail_on_file(const char* action, const std::filesystem::path& path,
                                       int code = errno) {
-  fail("cannot ", action, " ", path.string(), ": ", std::generic_category().message(code));
+  detail::raise(file_error(action, path, code));
 }
 
 class descriptor {
@@ -48,24 +54,27 @@ class descriptor {
 /// A whole file, read-only. Copies share the mapping. Renaming another file over it is harmless.
 class mapped_file {
  public:
-  explicit mapped_file(const std::filesystem::path& path) {
+  explicit mapped_file(const std::filesystem::path& path) : mapped_file(try_open(path).value()) {}
+
+  static result<mapped_file> try_open(const std::filesystem::path& path) {
     // Without O_NONBLOCK, opening a pipe would wait for a writer instead of being refused.
     const descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
     struct stat status{};
     if (file.get() < 0 || ::fstat(file.get(), &status) != 0) {
-      fail_on_file("read", path);
+      return file_error("read", path);
     }
     if (!S_ISREG(status.st_mode)) {
-      fail("cannot read ", path.string(), ": it is not a regular file");
+      return refusal("cannot read ", path.string(), ": it is not a regular file");
     }
-    size_ = static_cast<std::size_t>(status.st_size);
-    if (size_ > 0) {
-      void* const data = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.get(), 0);
-      if (data == MAP_FAILED) {
-        fail_on_file("map", path);
-      }
-      data_ = {data, [size = size_](void* mapped) { ::munmap(mapped, size); }};
+    const auto size = static_cast<std::size_t>(status.st_size);
+    if (size == 0) {
+      return mapped_file(nullptr, 0);
     }
+    void* const data = ::mmap(nullptr, size, PROT_READ, MAP_SHARED, file.get(), 0);
+    if (data == MAP_FAILED) {
+      return file_error("map", path);
+    }
+    return mapped_file({data, [size](void* mapped) { ::munmap(mapped, size); }}, size);
   }
 
   /// Content that no file holds.
@@ -80,6 +89,8 @@ class mapped_file {
   }
 
  private:
+  mapped_file(std::shared_ptr<void> data, std::size_t size) : data_(std::move(data)), size_(size) {}
+
   std::shared_ptr<void> data_;
   std::size_t size_ = 0;
 };

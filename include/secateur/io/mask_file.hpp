@@ -32,11 +32,11 @@ inline io::named_masks stored_masks(const io::safetensors_file& file) {
   io::named_masks masks;
   for (const io::stored_tensor& tensor : file.tensors()) {
     if (tensor.name.starts_with(mask_prefix)) {
-      const auto extents = nlohmann::json::parse(entry_of(file, tensor.name), nullptr, false);
-      if (!is_counts(extents) || tensor.dtype != "U8") {
+      const auto extents = parse_counts(entry_of(file, tensor.name), max_rank);
+      if (!extents || tensor.dtype != "U8") {
         fail(where, ": \"", tensor.name, "\" is not U8 with a shape in the metadata");
       }
-      const shape logical = extents.get<std::vector<std::uint64_t>>();
+      const shape logical = *extents;
       if (ceil_div(logical.size(), 8) != std::ssize(tensor.bytes)) {
         fail(where, ": \"", tensor.name, "\" has ", tensor.bytes.size(),
              " bytes, which is not the size of a mask of shape ", logical);

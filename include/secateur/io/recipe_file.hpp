@@ -236,8 +236,6 @@ inline recipe recipe_from(const nlohmann::json& object, const criterion_table& o
 
 namespace io {
 
-inline constexpr std::size_t max_recipe_bytes = std::size_t{16} << 20U;
-
 /// A recipe from JSON, which may have comments and a byte-order mark. docs/models.md lists the
 /// keys; any other is an error. `own` holds the criteria that it may name besides those built in.
 [[nodiscard]] inline recipe parse_recipe(std::string_view json, const criterion_table& own = {}) {

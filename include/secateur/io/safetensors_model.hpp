@@ -1,11 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 #include <cstdint>
 #include <filesystem>
+#include <iterator>
 #include <map>
-#include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "secateur/io/safetensors_file.hpp"
@@ -55,6 +58,46 @@ inline std::filesystem::path model_in_folder(const std::filesystem::path& folder
   fail(folder.string(), " holds no safetensors file");
 }
 
+/// Calls `on_entry(tensor, shard)` for each entry of an index's "weight_map", and keeps none.
+template <class OnEntry>
+void read_index(const std::string& where, std::string_view text, const OnEntry& on_entry) {
+  if (text.size() > io::max_header_bytes) {
+    fail(where, " has ", text.size(), " bytes, and the limit of a shard index is ",
+         io::max_header_bytes);
+  }
+  json_cursor json(without_byte_order_mark(text));
+  std::size_t maps = 0;
+  std::size_t entries = 0;
+  const auto read_entry = [&](const std::string& tensor) {
+    if (++entries > io::max_tensors) {
+      fail(where, " lists more tensors than the limit of ", io::max_tensors);
+    }
+    const std::string name = json.peek() == json_kind::text ? json.text(PATH_MAX) : "";
+    if (json.ok()) {
+      on_entry(tensor, name);
+    }
+  };
+  if (json.peek() == json_kind::object) {
+    json.members([&](const std::string& key) {
+      const bool is_map = key == "weight_map" && json.peek() == json_kind::object;
+      maps += is_map ? 1 : 0;
+      is_map ? json.members(read_entry) : json.skip();
+    });
+  } else {
+    json.skip();
+  }
+  json.finish();
+  if (!json.ok()) {
+    raise_if(other_format(where, text));
+    fail(where, " is not a shard index: it is not valid JSON in UTF-8: ", json.fault(),
+         ", at byte ", json.offset());
+  }
+  if (maps != 1) {
+    fail(where, " is not a shard index: it has ", maps == 0 ? "no" : "more than one",
+         R"( "weight_map" object)");
+  }
+}
+
 }  // namespace detail
 
 namespace io {
@@ -93,42 +136,47 @@ class safetensors_model {
   void read_shards() {
     const std::string where = entry_.string();
     const detail::mapped_file text(entry_);
-    const auto index = nlohmann::json::parse(text.text(), nullptr, false);
-    if (index.is_discarded()) {
-      detail::refuse_other_formats(where, text.text());
-      detail::fail(where, " is not a shard index: it is not valid JSON in UTF-8");
-    }
-    if (!index.contains("weight_map") || !index["weight_map"].is_object()) {
-      detail::fail(where, " is not a shard index: it has no \"weight_map\" object");
-    }
-    std::map<std::filesystem::path, std::vector<std::string>> shards;
-    for (const auto& item : index["weight_map"].items()) {
-      const std::string name = item.value().is_string() ? item.value().get<std::string>() : "";
+    // The index may spell one file in several ways. As paths, names could take 25 times the room.
+    std::map<std::string, std::string> spellings;
+    std::map<std::string, std::size_t> places;
+    detail::read_index(where, text.text(), [&](const std::string& tensor, const std::string& name) {
+      if (spellings.contains(name)) {
+        return;
+      }
+      if (spellings.size() == max_shards) {
+        detail::fail(where, " names more shards than the limit of ", max_shards);
+      }
       const auto shard = std::filesystem::path(name).lexically_normal();
       if (shard.empty() || shard.is_absolute() || *shard.begin() == ".." ||
           name.find('\0') != std::string::npos) {
-        detail::fail(where, ": the shard of tensor \"", item.key(),
-                     "\" must be a file inside the model's folder");
+        detail::fail(where, ": the shard of tensor ", detail::in_quotes(tensor),
+                     " must be a file inside the model's folder");
       }
-      shards[shard].push_back(item.key());
+      places[spellings[name] = shard.string()] = 0;
+    });
+    detail::header_totals totals;
+    for (auto& [shard, place] : places) {
+      const std::filesystem::path path = entry_.parent_path() / shard;
+      place = files_.size();
+      files_.push_back(
+          safetensors_file::read(path, detail::mapped_file::try_open(path), totals).value());
     }
-    for (const auto& [shard, names] : shards) {
-      const safetensors_file& file = files_.emplace_back(entry_.parent_path() / shard);
-      for (const std::string& name : names) {
-        if (file.find(name) == nullptr) {
-          detail::fail(where, " lists tensor \"", name, "\" in ", shard.string(),
-                       ", which lacks it");
-        }
+    detail::read_index(where, text.text(), [&](const std::string& tensor, const std::string& name) {
+      if (files_[places.at(spellings.at(name))].find(tensor) == nullptr) {
+        detail::fail(where, " lists tensor ", detail::in_quotes(tensor), " in ", name,
+                     ", which lacks it");
       }
+    });
+    tensors_.reserve(totals.tensors);
+    for (const safetensors_file& file : files_) {
       tensors_.insert(tensors_.end(), file.tensors().begin(), file.tensors().end());
     }
-    std::sort(tensors_.begin(), tensors_.end(),
-              [](const stored_tensor& a, const stored_tensor& b) { return a.name < b.name; });
+    std::sort(tensors_.begin(), tensors_.end(), detail::name_order);
     const auto twice = std::adjacent_find(
         tensors_.begin(), tensors_.end(),
         [](const stored_tensor& a, const stored_tensor& b) { return a.name == b.name; });
     if (twice != tensors_.end()) {
-      detail::fail(where, ": tensor \"", twice->name, "\" is in two shards");
+      detail::fail(where, ": tensor ", detail::in_quotes(twice->name), " is in two shards");
     }
   }
 

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include <nlohmann/json.hpp>
+
 #include "secateur/io/file_batch.hpp"
 #include "secateur/io/safetensors_file.hpp"
 
@@ -22,10 +24,21 @@ inline std::string safetensors_header(std::vector<io::stored_tensor>& tensors,
     const std::uint64_t b_bits = stored_bits(b.dtype);
     return a_bits != b_bits ? a_bits > b_bits : a.name < b.name;
   });
+  const auto limit = [&](std::size_t count, std::size_t most, const char* what) {
+    if (count > most) {
+      fail(where, " would have ", count, what, ", and the limit is ", most);
+    }
+  };
+  limit(tensors.size(), io::max_tensors, " tensors");
+  limit(text.size(), io::max_metadata_entries, " metadata entries");
+  for (const auto& entry : text) {
+    limit(entry.first.size(), io::max_name_bytes, " bytes in a metadata key");
+  }
   auto header = nlohmann::json::object();
   std::uint64_t offset = 0;
   for (const stored_tensor& tensor : tensors) {
-    require_stored_size(tensor, tensor.bytes.size(), where);
+    raise_if(check_stored_size(tensor, tensor.bytes.size(), where));
+    limit(tensor.name.size(), io::max_name_bytes, " bytes in a tensor's name");
     if (tensor.name == "__metadata__" || header.contains(tensor.name)) {
       fail(where, ": the tensor name \"", tensor.name, "\" is taken");
     }
@@ -45,10 +58,7 @@ inline std::string safetensors_header(std::vector<io::stored_tensor>& tensors,
   }
   json.append((8 - json.size() % 8) % 8, ' ');
   const std::uint64_t length = json.size();
-  if (length > io::safetensors_file::max_header_bytes) {
-    fail(where, ": the header would take ", length, " bytes, and the limit is ",
-         io::safetensors_file::max_header_bytes);
-  }
+  limit(length, io::max_header_bytes, " bytes in its header");
 
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json;
 }

@@ -12,6 +12,9 @@
 #include <vector>
 
 #include "secateur/core/any_tensor.hpp"
+#include "secateur/core/result.hpp"
+#include "secateur/core/text.hpp"
+#include "secateur/io/limits.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -126,12 +129,26 @@ struct stored_tensor {
 
 namespace detail {
 
-/// Fails unless dtype and shape account for exactly `bytes`. `where` starts the message.
-inline void require_stored_size(const io::stored_tensor& tensor, std::uint64_t bytes,
-                                const std::string& where) {
+inline bool name_order(const io::stored_tensor& a, const io::stored_tensor& b) {
+  return a.name < b.name;
+}
+
+inline std::string too_many_axes() {
+  return concat(" has more axes than the limit of ", io::max_stored_rank);
+}
+
+/// Whether dtype and shape account for exactly `bytes`. `where` starts the message.
+inline problem check_stored_size(const io::stored_tensor& tensor, std::uint64_t bytes,
+                                 const std::string& where) {
+  const auto refuse = [&](const auto&... parts) {
+    return refusal(where, ": tensor ", in_quotes(tensor.name), parts...);
+  };
   const std::uint64_t element_bits = stored_bits(tensor.dtype);
   if (element_bits == 0) {
-    fail(where, ": tensor \"", tensor.name, "\" has the unknown dtype \"", tensor.dtype, "\"");
+    return refuse(" has the unknown dtype ", in_quotes(tensor.dtype));
+  }
+  if (tensor.shape.size() > io::max_stored_rank) {
+    return refuse(too_many_axes());
   }
   std::uint64_t bits =
       std::count(tensor.shape.begin(), tensor.shape.end(), 0U) > 0 ? 0 : element_bits;
@@ -141,9 +158,10 @@ inline void require_stored_size(const io::stored_tensor& tensor, std::uint64_t b
     bits *= extent;
   }
   if (!fits || bits % 8 != 0 || bits / 8 != bytes) {
-    fail(where, ": tensor \"", tensor.name, "\" has ", bytes, " bytes, which is not the size of ",
-         tensor.dtype, " ", tensor.shape_text());
+    return refuse(" has ", bytes, " bytes, which is not the size of ", tensor.dtype, " ",
+                  tensor.shape_text());
   }
+  return {};
 }
 
 }  // namespace detail
