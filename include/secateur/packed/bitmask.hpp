@@ -109,7 +109,7 @@ class bitmask_view : public detail::packed_layout<Space> {
 
 /// Owns what a `bitmask_view` shows. It never changes, so copies share their memory.
 template <memory_space Space = host>
-class bitmask_tensor : public detail::packed_owner<bitmask_tensor, Space> {
+class bitmask_tensor : public detail::packed_owner<Space> {
  public:
   /// Valid while this tensor, or a copy of it, lives.
   [[nodiscard]] bitmask_view<Space> view() const {
@@ -117,6 +117,12 @@ class bitmask_tensor : public detail::packed_owner<bitmask_tensor, Space> {
     return {this->space(), own.extents,
             own.bytes_of(own.pattern).first(detail::field_bytes(own.extents.size(), 1)),
             own.bytes_of(own.offsets), own.values()};
+  }
+
+  /// A copy in the space of `ex`.
+  template <executor Executor, class Copy = bitmask_tensor<typename Executor::space_type>>
+  [[nodiscard]] SECATEUR_INLINE Copy to(Executor& ex) const {
+    return detail::packed_access::copy<Copy>(ex, this->parts());
   }
 
  private:

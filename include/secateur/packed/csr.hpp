@@ -143,13 +143,19 @@ class csr_view : public detail::packed_layout<Space> {
 
 /// Owns what a `csr_view` shows. It never changes, so copies share their memory.
 template <memory_space Space = host>
-class csr_tensor : public detail::packed_owner<csr_tensor, Space> {
+class csr_tensor : public detail::packed_owner<Space> {
  public:
   /// Valid while this tensor, or a copy of it, lives.
   [[nodiscard]] csr_view<Space> view() const {
     const detail::packed_parts<Space>& own = this->parts();
     return {this->space(), own.extents, own.bytes_of(own.offsets), own.bytes_of(own.pattern),
             own.values()};
+  }
+
+  /// A copy in the space of `ex`.
+  template <executor Executor, class Copy = csr_tensor<typename Executor::space_type>>
+  [[nodiscard]] SECATEUR_INLINE Copy to(Executor& ex) const {
+    return detail::packed_access::copy<Copy>(ex, this->parts());
   }
 
  private:

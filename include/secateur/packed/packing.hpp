@@ -64,7 +64,7 @@ struct packed_parts {
 struct packed_access;
 
 /// What the owners of all packed forms share. They inherit these members.
-template <template <memory_space> class Owner, class Space>
+template <class Space>
 class packed_owner {
  public:
   using space_type = Space;
@@ -79,10 +79,6 @@ class packed_owner {
   [[nodiscard]] const quant_params<Space>* params() const {
     return parts_->params ? &*parts_->params : nullptr;
   }
-
-  /// A copy in the space of `ex`.
-  template <executor Executor>
-  [[nodiscard]] SECATEUR_INLINE Owner<typename Executor::space_type> to(Executor& ex) const;
 
  protected:
   packed_owner() = default;
@@ -101,24 +97,22 @@ struct packed_access {
     owner.parts_ = std::make_shared<const packed_parts<Space>>(std::move(parts));
     return owner;
   }
-};
 
-template <template <memory_space> class Owner, class Space>
-template <executor Executor>
-SECATEUR_INLINE Owner<typename Executor::space_type> packed_owner<Owner, Space>::to(
-    Executor& ex) const {
-  packed_parts<typename Executor::space_type> copy;
-  copy.extents = parts_->extents;
-  copy.pattern = detail::copy_to(ex, parts_->pattern);
-  copy.offsets = detail::copy_to(ex, parts_->offsets);
-  copy.stored = detail::copy_to(ex, parts_->stored);
-  copy.count = parts_->count;
-  copy.type = parts_->type;
-  if (parts_->params) {
-    copy.params.emplace(parts_->params->to(ex));
+  template <class Owner, class Executor, class Space>
+  SECATEUR_INLINE static Owner copy(Executor& ex, const packed_parts<Space>& from) {
+    packed_parts<typename Executor::space_type> to;
+    to.extents = from.extents;
+    to.pattern = detail::copy_to(ex, from.pattern);
+    to.offsets = detail::copy_to(ex, from.offsets);
+    to.stored = detail::copy_to(ex, from.stored);
+    to.count = from.count;
+    to.type = from.type;
+    if (from.params) {
+      to.params.emplace(from.params->to(ex));
+    }
+    return own<Owner>(std::move(to));
   }
-  return packed_access::own<Owner<typename Executor::space_type>>(std::move(copy));
-}
+};
 
 template <class Space>
 struct mark_nonzero_codes {

@@ -168,12 +168,18 @@ class two_of_four_view : public detail::packed_layout<Space> {
 
 /// Owns what a `two_of_four_view` shows. It never changes, so copies share their memory.
 template <memory_space Space = host>
-class two_of_four_tensor : public detail::packed_owner<two_of_four_tensor, Space> {
+class two_of_four_tensor : public detail::packed_owner<Space> {
  public:
   /// Valid while this tensor, or a copy of it, lives.
   [[nodiscard]] two_of_four_view<Space> view() const {
     const detail::packed_parts<Space>& own = this->parts();
     return {this->space(), own.extents, own.bytes_of(own.pattern), own.values()};
+  }
+
+  /// A copy in the space of `ex`.
+  template <executor Executor, class Copy = two_of_four_tensor<typename Executor::space_type>>
+  [[nodiscard]] SECATEUR_INLINE Copy to(Executor& ex) const {
+    return detail::packed_access::copy<Copy>(ex, this->parts());
   }
 
  private:

@@ -15,9 +15,10 @@ template <class View>
 View packed_view(const View& view) {
   return view;
 }
-template <template <memory_space> class Owner, class Space>
-auto packed_view(const packed_owner<Owner, Space>& owner) {
-  return static_cast<const Owner<Space>&>(owner).view();
+template <class Owner>
+  requires std::derived_from<Owner, packed_owner<typename Owner::space_type>>
+auto packed_view(const Owner& owner) {
+  return owner.view();
 }
 
 // A walker's `for_chunk(first, last, visit)` calls `visit(position, index)` for the stored elements
