@@ -27,6 +27,22 @@ inline std::filesystem::path directory_entry_of(const std::filesystem::path& pat
   return folder / whole.filename();
 }
 
+inline std::filesystem::path temporary_name(const std::filesystem::path& target) {
+  std::random_device random;
+  return target.parent_path() / concat(".secateur-", random(), "-", random(), ".tmp");
+}
+
+/// Writes the first of the bytes, and says how many. `name` is for the message.
+inline std::size_t write_some(const descriptor& file, std::uint64_t offset,
+                              std::span<const std::byte> bytes, const std::filesystem::path& name) {
+  const ssize_t written =
+      ::pwrite(file.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+  if (written < 0 && errno != EINTR) {
+    fail_on_file("write", name);
+  }
+  return static_cast<std::size_t>(std::max<ssize_t>(written, 0));
+}
+
 }  // namespace detail
 
 namespace io {
@@ -42,12 +58,8 @@ class file_batch {
    public:
     void write(std::uint64_t offset, std::span<const std::byte> bytes) {
       while (!bytes.empty()) {
-        const ssize_t written = ::pwrite(handle_.get(), bytes.data(), std::min(bytes.size(), piece),
-                                         static_cast<off_t>(offset));
-        if (written < 0 && errno != EINTR) {
-          detail::fail_on_file("write", name_);
-        }
-        const auto done = static_cast<std::size_t>(std::max<ssize_t>(written, 0));
+        const std::size_t done =
+            detail::write_some(handle_, offset, bytes.first(std::min(bytes.size(), piece)), name_);
         offset += done;
         bytes = bytes.subspan(done);
         start_writeback(done);
@@ -107,7 +119,7 @@ class file_batch {
     one.name_ = target;
     one.target_ = entry;
     one.replaces_ = exists;
-    const std::filesystem::path staged = temporary_name(entry);
+    const std::filesystem::path staged = detail::temporary_name(entry);
     one.handle_ =
         detail::descriptor(::open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
     if (one.handle_.get() < 0) {
@@ -135,7 +147,7 @@ class file_batch {
       finish(one);
       folders.insert(one.target_.parent_path());
       if (one.replaces_ && files_.size() > 1) {
-        one.backup_ = temporary_name(one.target_);
+        one.backup_ = detail::temporary_name(one.target_);
         ::linkat(AT_FDCWD, one.target_.c_str(), AT_FDCWD, one.backup_.c_str(), 0);
       }
     }
@@ -160,11 +172,6 @@ class file_batch {
   }
 
  private:
-  static std::filesystem::path temporary_name(const std::filesystem::path& target) {
-    std::random_device random;
-    return target.parent_path() / detail::concat(".secateur-", random(), "-", random(), ".tmp");
-  }
-
   static void finish(file& one) {
     if (one.handle_.get() >= 0 && ::fsync(one.handle_.get()) != 0) {
       detail::fail_on_file("write", one.name_);

@@ -15,41 +15,63 @@
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 
-/// All that comes before the data. It puts the tensors in the order of their data.
-inline std::string safetensors_header(std::vector<io::stored_tensor>& tensors,
-                                      const io::metadata& text, const std::string& where) {
+/// The bytes that dtype and shape call for.
+inline std::uint64_t data_bytes_of(const io::stored_tensor& tensor) {
+  const std::uint64_t bits = stored_bits(tensor.dtype);
+  const auto count = static_cast<std::uint64_t>(tensor.size());
+  return count / 8 * bits + count % 8 * bits / 8;
+}
+
+/// Widest dtype first, so that each tensor is aligned with no gaps, which the format forbids.
+inline void sort_for_alignment(std::vector<io::stored_tensor>& tensors) {
   using io::stored_tensor;
   std::sort(tensors.begin(), tensors.end(), [](const stored_tensor& a, const stored_tensor& b) {
     const std::uint64_t a_bits = stored_bits(a.dtype);
     const std::uint64_t b_bits = stored_bits(b.dtype);
     return a_bits != b_bits ? a_bits > b_bits : a.name < b.name;
   });
-  const auto limit = [&](std::size_t count, std::size_t most, const char* what) {
-    if (count > most) {
-      fail(where, " would have ", count, what, ", and the limit is ", most);
-    }
-  };
-  limit(tensors.size(), io::max_tensors, " tensors");
-  limit(text.size(), io::max_metadata_entries, " metadata entries");
+}
+
+inline void require_within(const std::string& where, std::size_t count, std::size_t most,
+                           const char* what) {
+  if (count > most) {
+    fail(where, " would have ", count, what, ", and the limit is ", most);
+  }
+}
+
+/// The header for tensors in this order. It does not look at their bytes.
+inline nlohmann::json header_object(const std::vector<io::stored_tensor>& tensors,
+                                    const io::metadata& text, const std::string& where) {
+  require_within(where, tensors.size(), io::max_tensors, " tensors");
+  require_within(where, text.size(), io::max_metadata_entries, " metadata entries");
   for (const auto& entry : text) {
-    limit(entry.first.size(), io::max_name_bytes, " bytes in a metadata key");
+    require_within(where, entry.first.size(), io::max_name_bytes, " bytes in a metadata key");
   }
   auto header = nlohmann::json::object();
   std::uint64_t offset = 0;
-  for (const stored_tensor& tensor : tensors) {
-    raise_if(check_stored_size(tensor, tensor.bytes.size(), where));
-    limit(tensor.name.size(), io::max_name_bytes, " bytes in a tensor's name");
+  for (const io::stored_tensor& tensor : tensors) {
+    require_within(where, tensor.name.size(), io::max_name_bytes, " bytes in a tensor's name");
     if (tensor.name == "__metadata__" || header.contains(tensor.name)) {
       fail(where, ": the tensor name \"", tensor.name, "\" is taken");
     }
     header[tensor.name] = {{"dtype", tensor.dtype},
                            {"shape", tensor.shape},
-                           {"data_offsets", {offset, offset + tensor.bytes.size()}}};
-    offset += tensor.bytes.size();
+                           {"data_offsets", {offset, offset + data_bytes_of(tensor)}}};
+    offset += data_bytes_of(tensor);
   }
   if (!text.empty()) {
     header["__metadata__"] = text;
   }
+  return header;
+}
+
+inline std::string with_header_length(std::string_view json) {
+  const std::uint64_t length = json.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length).append(json);
+}
+
+/// All that comes before the data, padded so that the data is aligned to 8 bytes.
+inline std::string padded_header(const nlohmann::json& header, const std::string& where) {
   // The two ways of passing over bytes that are not UTF-8 agree only if there are none.
   using on_bad_text = nlohmann::json::error_handler_t;
   std::string json = header.dump(-1, ' ', false, on_bad_text::replace);
@@ -57,10 +79,18 @@ inline std::string safetensors_header(std::vector<io::stored_tensor>& tensors,
     fail(where, ": a tensor name or metadata entry is not UTF-8");
   }
   json.append((8 - json.size() % 8) % 8, ' ');
-  const std::uint64_t length = json.size();
-  limit(length, io::max_header_bytes, " bytes in its header");
+  require_within(where, json.size(), io::max_header_bytes, " bytes in its header");
+  return with_header_length(json);
+}
 
-  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json;
+/// The same, from tensors that it puts in the order of their data.
+inline std::string safetensors_header(std::vector<io::stored_tensor>& tensors,
+                                      const io::metadata& text, const std::string& where) {
+  for (const io::stored_tensor& tensor : tensors) {
+    raise_if(check_stored_size(tensor, tensor.bytes.size(), where));
+  }
+  sort_for_alignment(tensors);
+  return padded_header(header_object(tensors, text, where), where);
 }
 
 }  // namespace detail

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "secateur/core/number.hpp"
+#include "secateur/core/result.hpp"
 #include "secateur/core/unit.hpp"
 
 namespace SECATEUR_NAMESPACE {
@@ -73,6 +74,31 @@ SECATEUR_HD constexpr code_format e4m3_codes() {
   return {code_format::floats, 8, -448, 448, 3, -6};
 }
 
+inline problem check_scale_dtype(dtype type) {
+  if (type >= dtype::float64) {
+    return refusal("scales are stored as float32, float16 or bfloat16, not float64");
+  }
+  return {};
+}
+
+inline problem check_grid(const int_grid& grid) {
+  if (grid.bits < 2 || grid.bits > 16) {
+    return refusal("int_grid: bits is ", grid.bits, " but must be in [2, 16]");
+  }
+  return check_scale_dtype(grid.scale_dtype);
+}
+
+inline problem check_grid(const float_grid& grid) {
+  if (grid.format > float_format::nvfp4) {
+    return refusal("float_grid: there is no format ", static_cast<int>(grid.format));
+  }
+  if (grid.format > float_format::fp8_e5m2 && grid.scale_dtype < dtype::float32) {
+    return refusal("float_grid: ", grid.format, " fixes the type of its scales; it cannot be ",
+                   grid.scale_dtype);
+  }
+  return check_scale_dtype(grid.scale_dtype);
+}
+
 struct grid_access;
 
 }  // namespace detail
@@ -81,10 +107,7 @@ struct grid_access;
 class any_grid {
  public:
   any_grid(const int_grid& grid = {}) : integers_(grid) {
-    if (grid.bits < 2 || grid.bits > 16) {
-      detail::fail("int_grid: bits is ", grid.bits, " but must be in [2, 16]");
-    }
-    require_scale_dtype(grid.scale_dtype);
+    detail::raise_if(detail::check_grid(grid));
     const int first = grid.is_signed ? -(1 << (grid.bits - 1)) : 0;
     codes_ = {.form = grid.formula == scaling::division ? detail::code_format::divides : 0,
               .bits = grid.bits,
@@ -94,15 +117,8 @@ class any_grid {
 
   any_grid(const float_grid& grid) : floats_(grid) {
     using enum float_format;
-    if (grid.format > nvfp4) {
-      detail::fail("float_grid: there is no format ", static_cast<int>(grid.format));
-    }
-    require_scale_dtype(grid.scale_dtype);
+    detail::raise_if(detail::check_grid(grid));
     const bool plain = grid.format == fp8_e4m3 || grid.format == fp8_e5m2;
-    if (!plain && grid.scale_dtype != dtype::float32) {
-      detail::fail("float_grid: ", grid.format, " fixes the type of its scales; it cannot be ",
-                   grid.scale_dtype);
-    }
     codes_ = detail::e4m3_codes();
     if (grid.format == fp8_e5m2 || grid.format == mxfp8_e5m2) {
       codes_ = {detail::code_format::floats, 8, -57344, 57344, 2, -14};
@@ -148,12 +164,6 @@ class any_grid {
 
  private:
   friend struct detail::grid_access;
-
-  static void require_scale_dtype(dtype type) {
-    if (type >= dtype::float64) {
-      detail::fail("scales are stored as float32, float16 or bfloat16, not float64");
-    }
-  }
 
   int_grid integers_;
   float_grid floats_;

@@ -143,18 +143,31 @@ struct bad_scale {
   bool of_zero_point;
   double value;
 
-  [[noreturn]] void raise() const {
+  [[nodiscard]] error failure() const {
     if (!of_zero_point) {
-      fail("scale ", unit, " is ", static_cast<float>(value),
-           ", but a scale and its reciprocal must be finite and positive once it is stored for ",
-           grid);
+      return refusal(
+          "scale ", unit, " is ", static_cast<float>(value),
+          ", but a scale and its reciprocal must be finite and positive once it is stored for ",
+          grid);
     }
-    fail("zero point ", unit, " is ", value, ", but ",
-         grid.is_symmetric()
-             ? concat("symmetric ", grid, " fixes it at ", fixed_zero_point(grid))
-             : concat(grid, " needs an integer in [", grid.lowest(), ", ", grid.highest(), "]"));
+    return refusal(
+        "zero point ", unit, " is ", value, ", but ",
+        grid.is_symmetric()
+            ? concat("symmetric ", grid, " fixes it at ", fixed_zero_point(grid))
+            : concat(grid, " needs an integer in [", grid.lowest(), ", ", grid.highest(), "]"));
   }
+  [[noreturn]] void raise() const { detail::raise(failure()); }
 };
+
+inline problem check_tensor_scale(const any_grid& grid, float scale) {
+  if (scale != 1 && !has_tensor_scale(grid)) {
+    return refusal("the tensor scale is ", scale, ", but only nvfp4 has one, not ", grid);
+  }
+  if (!is_finite(scale) || scale < 0x1p-126F) {
+    return refusal("the tensor scale is ", scale, " but must be finite and 2^-126 or more");
+  }
+  return {};
+}
 
 template <class Given>
 struct check_given_scale {
@@ -318,12 +331,7 @@ class quant_params {
       : grid_(grid),
         layout_(layout),
         floats_(detail::make_buffer<Space>(ex, detail::scale_table::bytes(grid, layout.count()))) {
-    if (tensor_scale != 1 && !detail::has_tensor_scale(grid)) {
-      detail::fail("the tensor scale is ", tensor_scale, ", but only nvfp4 has one, not ", grid);
-    }
-    if (!detail::is_finite(tensor_scale) || tensor_scale < 0x1p-126F) {
-      detail::fail("the tensor scale is ", tensor_scale, " but must be finite and 2^-126 or more");
-    }
+    detail::raise_if(detail::check_tensor_scale(grid, tensor_scale));
     detail::backend<Executor>::write_value(ex, tensor_scale, table().data);
   }
 
