@@ -164,6 +164,13 @@ void add_all(data& on) {
   add_quantization(on, "tensor", sec::int_grid{}, sec::whole_tensor{});
   add_quantization(on, "channels", sec::int_grid{}, sec::channels{0});
   add_quantization(on, "groups_128", sec::int_grid{.bits = 4}, sec::groups{128});
+  add(on, "multiply_50", [&on](sec::gpu& ex, const auto& time) {
+    const sec::mask bits = sec::allocate(ex, sec::level{on.w}, sec::sparsity{0.5});
+    const sec::bitmask_tensor<sec::device> packed = sec::pack_bitmask(ex, sec::masked{on.w, bits});
+    const sec::tensor_view<float, sec::device> x{on.w.data(), {side}};
+    const sec::tensor_view<float, sec::device> y{on.out.data(), {side}};
+    time({on.read(), [&] { sec::multiply(ex, packed, x, y); }});
+  });
 }
 
 }  // namespace

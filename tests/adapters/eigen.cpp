@@ -1,4 +1,4 @@
-#include <secateur/adapters/eigen.hpp>
+#include <secateur/adapters/eigen_sparse.hpp>
 
 #include "adapters/fixtures.hpp"
 
@@ -32,6 +32,17 @@ TEST_CASE("parts of an Eigen matrix are viewed where they lie") {
 
   CHECK(test::prune_half(w.row(1)) == "0110");
   CHECK(test::values_of(w) == test::floats{8, -1, -7, 2, 0, 6, -5, 0});
+}
+
+TEST_CASE("Eigen multiplies by CSR weights where they lie") {
+  sec::cpu ex;
+  const Eigen::MatrixXf w{{0, -1, 0, 2}, {0, 0, 0, 0}, {3, 0, -5, 4}};
+  const sec::csr_tensor packed = sec::pack_csr(ex, w);
+  const Eigen::VectorXf y = sec::to_eigen(packed.view()) * Eigen::Vector4f(1, 10, 100, 1000);
+  CHECK(test::values_of(y) == test::floats{1990, 0, 3503});
+  CHECK(Eigen::MatrixXf(sec::to_eigen(packed.view())) == w);
+  CHECK_THROWS_WITH(static_cast<void>(sec::to_eigen<double>(packed.view())),
+                    "secateur: the packed values are float32, not float64");
 }
 
 TEST_CASE_TEMPLATE("Eigen's 16-bit types are read as the library's", T, Eigen::half,
