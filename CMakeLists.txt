@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(secateur VERSION 0.0.1 LANGUAGES CXX
+project(secateur VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Pruning and fake quantization of neural networks at the speed of memory")
 
 option(SECATEUR_BUILD_TESTS "Build the tests (needs doctest and nlohmann/json)" OFF)
