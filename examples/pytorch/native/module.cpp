@@ -1,5 +1,6 @@
 #include "checkpoints.hpp"
 #include "quantized.hpp"
+#include "shrinking.hpp"
 
 // One file, so that the kernels are built once. With a CUDA toolkit, nvcc compiles it.
 
@@ -35,4 +36,5 @@ NB_MODULE(_native, scope) {
   bind_quantized(scope);
   bind_pruner(scope);
   bind_checkpoints(scope);
+  bind_shrinking(scope);
 }

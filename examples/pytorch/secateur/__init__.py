@@ -1,5 +1,6 @@
 """Pruning and fake quantization of DLPack arrays and PyTorch models."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from ._arrays import set_num_threads
@@ -10,7 +11,9 @@ from ._quantized import Quantized, QuantParams
 from ._reports import BudgetReport, RoundReport
 
 if TYPE_CHECKING:
+    from ._couple import couple
     from ._pruner import Pruner
+    from ._shrink import shrink
 
 __all__ = [
     "BudgetReport",
@@ -23,18 +26,19 @@ __all__ = [
     "RoundReport",
     "allocate",
     "convert",
+    "couple",
     "fake_quantize",
     "has_cuda",
     "set_num_threads",
+    "shrink",
     "tighten",
 ]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Only `Pruner` needs PyTorch, so only it imports that."""
-        if name != "Pruner":
+        """Only these need PyTorch, so only they import that."""
+        homes = {"Pruner": "._pruner", "couple": "._couple", "shrink": "._shrink"}
+        if name not in homes:
             raise AttributeError(f"module 'secateur' has no attribute {name!r}")
-        from ._pruner import Pruner
-
-        return Pruner
+        return getattr(importlib.import_module(homes[name], __name__), name)

@@ -1,0 +1,349 @@
+"""A shrunk model computes what the masked one does, or is refused by name and left as it was."""
+
+import copy
+import pickle
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import prune
+
+import secateur
+
+ROOT = Path(__file__).parents[2]
+HALF = {"rules": [{"by": "l1", "sparsity": 0.5}]}
+
+
+class Net(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def conv(inputs, outputs, kernel=3, **options):
+    return nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, **options)
+
+
+def trained(model):
+    """With shifts and statistics that are not those of a new layer."""
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if tensor.ndim == 1:
+                tensor.uniform_(0.2 if name.endswith("running_var") else -1, 1)
+    return model.double()
+
+
+def size(model):
+    return sum(one.numel() for one in model.parameters())
+
+
+def halved(model, example=None, recipe=HALF):
+    secateur.Pruner(model, secateur.couple(model, recipe, example)).next_round()
+    return model
+
+
+def zero(layer, channels):
+    with torch.no_grad():
+        for tensor in layer.parameters():
+            tensor[channels] = 0
+
+
+def shrink_and_compare(model, x, *example, **options):
+    masked = copy.deepcopy(model)
+    assert secateur.shrink(model, *example, **options) is model
+    for training in (False, True):
+        torch.testing.assert_close(model.train(training)(x), masked.train(training)(x))
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.conv._ConvNd):
+            sizes = layer.in_channels, layer.out_channels, layer.kernel_size
+            fresh = type(layer)(*sizes, groups=layer.groups)
+            assert fresh.weight.shape == layer.weight.shape
+        elif isinstance(layer, nn.Linear):
+            assert layer.weight.shape == (layer.out_features, layer.in_features)
+        elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            assert layer.running_var.shape == (layer.num_features,)
+        elif isinstance(layer, nn.PReLU):
+            assert layer.weight.shape == (layer.num_parameters,)
+
+
+def gated(m, x):
+    b, c, _, _ = x.size()
+    gate = m.up(m.down(functional.adaptive_avg_pool2d(x, 1).view(b, c)).relu()).sigmoid()
+    return x * gate.view(b, c, 1, 1).expand_as(x)
+
+
+def any_block(draw, c):
+    """From c channels to c."""
+    act = draw.choice([nn.ReLU, nn.GELU, nn.Tanh, nn.Hardswish, lambda: nn.PReLU(c)])
+    norm = draw.choice([nn.BatchNorm2d, lambda c: nn.BatchNorm2d(c, affine=False), nn.Identity])
+
+    def unit(layer):
+        return nn.Sequential(layer, norm(c), act())
+
+    blocks = [
+        lambda: unit(conv(c, c, bias=draw.random() < 0.5)),
+        lambda: unit(conv(c, c, groups=c)),
+        lambda: nn.Sequential(conv(c, c, 1), unit(conv(c, c, groups=2)), conv(c, c, 1)),
+        lambda: unit(nn.ConvTranspose2d(c, c, 3, padding=1, groups=draw.choice([1, 2]))),
+        lambda: Net(lambda m, x: functional.relu(x + m.a(x), True), a=unit(conv(c, c))),
+        lambda: Net(lambda m, x: m.a(m.a(x)), a=unit(conv(c, c))),
+        lambda: Net(
+            lambda m, x: m.b(torch.cat([m.a(x), functional.max_pool2d(x, 3, 1, 1)], 1)),
+            a=unit(conv(c, c)),
+            b=conv(2 * c, c, 1),
+        ),
+        lambda: Net(gated, down=nn.Linear(c, 4), up=nn.Linear(4, c)),
+        lambda: Net(
+            lambda m, x: x * functional.hardsigmoid(m.a(x.mean((2, 3), keepdim=True))),
+            a=conv(c, c, 1),
+        ),
+        lambda: Net(
+            lambda m, x: x + (m.scale * m.a(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2),
+            a=nn.Linear(c, c),
+            scale=nn.Parameter(torch.ones(c)),
+        ),
+        lambda: Net(
+            lambda m, x: functional.interpolate(m.a(x[:, :, ::2, ::2]), size=x.shape[2:]),
+            a=nn.Sequential(nn.ZeroPad2d(1), nn.InstanceNorm2d(c, affine=True), conv(c, c)),
+        ),
+    ]
+    return draw.choice(blocks)()
+
+
+def any_net(seed):
+    draw, c = random.Random(seed), 8
+    torch.manual_seed(seed)
+    flatten, features = draw.choice(
+        [
+            (lambda _, x: x.view(x.size(0), -1), 16 * c),
+            (lambda _, x: x.reshape(-1, x.size(1) * x.size(2) * x.size(3)), 16 * c),
+            (lambda _, x: torch.flatten(x.permute(0, 2, 3, 1), 1), 16 * c),
+            (lambda _, x: functional.adaptive_max_pool2d(x, 2).flatten(1), 4 * c),
+            (lambda _, x: functional.adaptive_avg_pool2d(x, 1).squeeze(-1).squeeze(-1), c),
+            (lambda _, x: x.flatten(2).max(-1)[0], c),
+            (lambda _, x: (x * functional.relu6(x + 3) / 6).mean([2, 3]), c),
+        ]
+    )
+    layers = [conv(3, c), *(any_block(draw, c) for _ in range(3))]
+    layers += [Net(lambda _, x: x.contiguous()), Net(flatten), nn.Linear(features, 6)]
+    return trained(nn.Sequential(*layers, nn.BatchNorm1d(6), nn.Dropout(0), nn.Linear(6, 4)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(24))
+def test_random_nets_lose_half_of_every_layer(seed):
+    model, x = any_net(seed), torch.randn(3, 3, 4, 4).double()
+    example = [x] if seed % 3 == 0 else []
+    shrink_and_compare(halved(model, *example), x, *example)
+    assert (model[0].out_channels, model[-1].weight.shape) == (4, (4, 3))
+    assert not secateur.Pruner.of(model)
+
+
+@pytest.mark.parametrize("seed", range(100, 116))
+def test_random_zeros_shrink_exactly(seed):
+    """Unequal branches, uneven groups and layers with nothing left."""
+    model, draw = any_net(seed), random.Random(seed)
+    masks = [draw.sample(range(8), draw.choice([3, 5, 7, 8])) for _ in range(2)]
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("bias", "running_mean")):
+                tensor.zero_()
+            elif tensor.ndim > 1 and len(tensor) == 8:
+                tensor[draw.choice(masks)] = 0
+    shrink_and_compare(model, torch.randn(3, 3, 4, 4).double())
+
+
+def test_the_page_halves_resnet_18(device):
+    names = {"secateur": secateur}
+    exec((ROOT / "bench" / "resnet.py").read_text(), names)
+    page = (ROOT / "docs" / "shrinking.md").read_text()
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    model = names["resnet18"]().eval().to(device, memory_format=torch.channels_last)
+    widths = [one.out_channels for one in model.modules() if isinstance(one, nn.Conv2d)]
+    x, outputs = torch.randn(2, 3, 32, 32, device=device), []
+    names["halve"](model, lambda masked: outputs.append(masked(x)))
+    torch.testing.assert_close(model(x), outputs[0])
+    convolutions = [one for one in model.modules() if isinstance(one, nn.Conv2d)]
+    assert [2 * one.out_channels for one in convolutions] == widths
+    assert convolutions[1].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_shrunk_model_trains_and_pickles(device):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
+    model[0].bias.requires_grad = False
+    secateur.shrink(halved(model.to(device, torch.bfloat16)))
+    model = pickle.loads(pickle.dumps(model))
+    model(torch.randn(5, 4).to(device, torch.bfloat16)).sum().backward()
+    assert (model[0].weight.grad.shape, model[0].bias.grad) == ((4, 4), None)
+
+
+def between(function, width=8, **parts):
+    """A layer with two pruned channels, then the function, then a layer that reads the result."""
+    first = nn.Linear(4, 8)
+    model = Net(lambda m, x: m.b(function(m, m.a(x))), a=first, b=nn.Linear(width, 2), **parts)
+    zero(trained(model).a, [1, 5])
+    return model
+
+
+def hooked():
+    layer = nn.ReLU()
+    layer.register_forward_hook(lambda _, __, y: y + 1)
+    return layer
+
+
+def in_place(_, x):
+    x.sigmoid_()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "part", "cause"),
+    [
+        (None, nn.LayerNorm(8), 'LayerNorm "p"'),
+        (None, nn.GroupNorm(2, 8), 'GroupNorm "p"'),
+        (None, nn.Sigmoid(), 'Sigmoid "p" turns their zeros'),
+        (None, nn.Hardtanh(0.5, 1), 'Hardtanh "p" turns their zeros'),
+        (None, nn.BatchNorm1d(8), 'BatchNorm1d "p" shifts them'),
+        (None, hooked(), "it has hooks"),
+        (None, Net(lambda _, x: x.softmax(-1)), r'softmax\(\) in "p"'),
+        (None, nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), "computed from other"),
+        (lambda _, x: x + 1, None, r"add\(\) turns"),
+        (in_place, None, r"sigmoid_\(\) turns"),
+        (lambda _, x: x.view(-1, 8), None, "fixed in the code"),
+        (lambda _, x: x / x.size(-1), None, "uses their number"),
+        (lambda _, x: x - x.mean(-1, keepdim=True), None, r"mean\(\)"),
+        (lambda _, x: torch.cat(x.chunk(2, -1), -1), None, r"chunk\(\)"),
+        (lambda _, x: x * torch.arange(8), None, "would not shrink"),
+        (lambda m, x: x * m.a.weight.std(), None, r"std\(\)"),
+        (lambda m, x: x.cumsum(-1) if m.training else x, None, r"cumsum\(\)"),
+        (lambda _, x: x if x.sum() > 0 else -x, None, "cannot trace Net"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_changes_nothing(function, part, cause):
+    model = between(function or (lambda m, x: m.p(x)), p=part).eval()
+    state, keys, x = copy.deepcopy(model.state_dict()), set(vars(model)), torch.randn(3, 4).double()
+    for example in (None, x):
+        with pytest.raises(secateur.Error, match=cause):
+            secateur.shrink(model, example)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert (set(vars(model)), model.training) == (keys, False)
+    if "trace" not in cause:
+        shrink_and_compare(model, x, exclude=["a.w*"])
+        assert model.a.out_features == 8
+
+
+def test_what_is_needed_stays_and_the_rest_goes():
+    x = torch.randn(3, 4).double()
+    layers = {name: nn.Linear(4, 4) for name in "abc"} | {"d": nn.Linear(8, 4)}
+
+    def forward(m, x):
+        y = m.d(torch.cat([x, m.a(x) + m.b(x)], 1))
+        return y.softmax(-1), x + m.c(x)
+
+    model = trained(Net(forward, **layers))
+    for name, channels in {"a": [0, 1], "b": [1, 2], "c": [3]}.items():
+        zero(layers[name], channels)
+    shrink_and_compare(model, x)
+    assert [one.weight.shape for one in layers.values()] == [(3, 4), (3, 4), (4, 4), (4, 7)]
+
+    model = between(lambda _, x: x)
+    zero(model.a, slice(None))
+    zero(model.b, [0])
+    shrink_and_compare(model, x)
+    assert model.b.weight.shape == (2, 1)
+
+
+def test_a_tied_embedding_stays_tied():
+    model = nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 9, False))
+    model[3].weight = model[0].weight
+    with torch.no_grad():
+        model[0].weight[:, :2] = 0
+    zero(model[1], [1, 2])
+    shrink_and_compare(model, torch.randint(9, (2, 5)))
+    assert model[3].weight is model[0].weight
+    assert (model[0].embedding_dim, model[1].weight.shape) == (5, (5, 5))
+
+
+def test_an_example_gives_the_sizes_that_layers_do_not():
+    model, x = between(lambda _, x: x.mean(1)), torch.randn(2, 8, 4).double()
+    with pytest.raises(secateur.Error, match="give an example"):
+        secateur.shrink(model)
+    with pytest.raises(secateur.Error, match="fails on the example"):
+        secateur.shrink(model, torch.ones(3))
+    shrink_and_compare(model, x, x)
+    assert model.b.in_features == 6
+
+
+def test_couple_spares_what_cannot_go_and_keeps_its_quantization():
+    layers = [nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2)]
+    model = nn.Sequential(*layers)
+    recipe = {"rules": [{"by": "l1", "sparsity": 0.5, "quantize": {"bits": 8}}]}
+    with pytest.warns(UserWarning, match='"0.weight" are not pruned.*LayerNorm "1"'):
+        pruner = secateur.Pruner(model, secateur.couple(model, recipe))
+    pruner.next_round()
+    assert (set(pruner.masks()), len(pruner.convert())) == ({"2.weight", "2.bias"}, 3)
+    with pytest.raises(secateur.Error, match="round_weights"):
+        secateur.shrink(model)
+    pruner.round_weights()
+    pruner.remove()
+    shrink_and_compare(model, torch.randn(3, 4))
+    assert size(model) == 40 + 16 + 36 + 10
+
+    model = between(lambda m, x: x + m.p(x), p=nn.Linear(8, 8))
+    recipe = {"rules": [*HALF["rules"], {"names": "p.weight", "exclude": True}]}
+    assert not secateur.Pruner(model, secateur.couple(model, recipe)).masks()
+
+
+def test_an_old_batch_size_does_not_pass_for_a_flatten():
+    def forward(m, x):
+        clips = x.size(0)
+        return m.b(m.a(x.flatten(0, 1)).view(clips, -1))
+
+    model = Net(forward, a=conv(3, 4), b=nn.Linear(2 * 4 * 9, 2))
+    zero(model.a, [1])
+    for example in (None, torch.randn(5, 2, 3, 3, 3)):
+        with pytest.raises(secateur.Error, match=r"view\(\)"):
+            secateur.shrink(model, example)
+
+
+def test_subclasses_and_arguments_with_defaults():
+    class Named(nn.Linear):
+        pass
+
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return functional.linear(x, 2 * self.weight, self.bias)
+
+    class Model(nn.Sequential):
+        def forward(self, x, gate=None):
+            return super().forward(x if gate is None else gate * x)
+
+    model, x = Model(Scaled(4, 4), Named(4, 4), nn.Linear(4, 2)), torch.randn(3, 4)
+    with pytest.warns(UserWarning, match=r'"0\.weight" are not pruned'):
+        halved(model)
+    zero(model[0], [0])
+    with pytest.raises(secateur.Error, match=r'"0\.weight": they reach mul\(\) in "0"'):
+        secateur.shrink(model)
+    shrink_and_compare(model, x, x, exclude=["0.weight"])
+    assert model[1].weight.shape == (2, 4)
+
+
+def test_other_misuse_is_named():
+    model = between(lambda _, x: x)
+    with pytest.raises(secateur.Error, match=r'"c\.weight" matches no tensor'):
+        secateur.shrink(model, exclude=["c.weight"])
+    prune.ln_structured(model.a, "weight", 0.5, 1, 0)
+    with pytest.raises(secateur.Error, match=r"under torch\.nn\.utils\.prune"):
+        secateur.shrink(model)
+    prune.remove(model.a, "weight")
+    with pytest.raises(secateur.Error, match=r'"a\.bias" is not zero'):
+        secateur.shrink(model)
