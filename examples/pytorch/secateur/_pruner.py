@@ -2,73 +2,28 @@
 
 import contextlib
 import json
-import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from typing import Any, Literal, Self
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from . import _checkpoints, _native, _nni, _qat, _ranks, _wanda
+from . import _checkpoints, _live, _mask_forms, _native, _nni, _qat, _ranks, _wanda
 from ._arrays import export
 from ._core import Core
 from ._masks import Mask
-from ._modules import Slot, describe, find_slots, is_ingredient, parameters_of, unwrap, views
+from ._model_recipes import recipe_for
+from ._modules import Slot, describe, find_slots, parameters_of, unwrap, views
 from ._native import Error
 from ._quantized import Quantized, QuantParams, convert_all, params_from
-from ._recipes import Recipe, normal_form, to_json
+from ._recipes import Recipe, to_json
 from ._reports import RoundReport, plan_of
 
 _ATTACHED = "_secateur_pruners"
-_live: "weakref.WeakSet[Pruner]" = weakref.WeakSet()
-_live_lock = threading.RLock()
-
-
-def _live_pruners() -> "list[Pruner]":
-    with _live_lock:
-        return list(_live)
-
-
-def recipe_for(
-    model: nn.Module,
-    recipe: Recipe | _nni.ConfigList,
-    by: str | None = None,
-    schedule: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """The recipe in full. A last rule excludes what looks like a weight and is none."""
-    if isinstance(recipe, Sequence) and not isinstance(recipe, str):
-        recipe = _nni.recipe_from(model, recipe)
-    full = normal_form(recipe)
-    for rule in full["rules"]:
-        if by is not None and "by" in rule:
-            rule["by"] = by
-    if schedule is not None:
-        full["schedule"] = schedule
-    slots = find_slots(model).items()
-    named = {name for rule in full["rules"] for name in rule.get("names", ())}
-    parts = [name for name, slot in slots if is_ingredient(slot) and name not in named]
-    if parts:
-        warnings.warn(
-            f"secateur: a weight is computed from {parts[0]}, so rules pass over it and its like "
-            "unless they give its full name",
-            stacklevel=3,
-        )
-    buffers = [
-        name
-        for name, slot in slots
-        if slot.attribute in slot.module._buffers and slot.get().ndim > 1
-    ]
-    if others := [name for name in buffers + parts if name not in named]:
-        full["rules"].append({"names": others, "exclude": True})
-    return normal_form(full)
 
 
 class Pruner:
@@ -118,7 +73,7 @@ class Pruner:
         self._worked_on = self._masked | quantized
         self._by_gradient = [one.name for one in plan if one.by_gradient and one.masked]
         self._core = Core(native, quantized, distributed)
-        for other in _live_pruners():
+        for other in _live.pruners():
             masks, scales = self._overlap(other)
             if replace and (masks or scales):
                 other.remove()
@@ -145,22 +100,17 @@ class Pruner:
 
     def _start(self) -> None:
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
-        with _live_lock:
-            _live.add(self)
+        _live.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in self.__dict__.items() if key != "_optimizers"}
-        return state | {"_is_live": self in _live}
+        return state | {"_is_live": self in _live.pruners()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_live = state.pop("_is_live")
         self.__dict__ |= state
         self._start()
         if not is_live:
-            self._stop()
-
-    def _stop(self) -> None:
-        with _live_lock:
             _live.discard(self)
 
     @staticmethod
@@ -171,7 +121,7 @@ class Pruner:
     def remove(self) -> None:
         """Leaves a plain model, whose weights keep their zeros until they are trained."""
         self._hooks.remove()
-        self._stop()
+        _live.discard(self)
         others = tuple(one for one in Pruner.of(self.model) if one is not self)
         self.model.__dict__.pop(_ATTACHED, None)
         if others:
@@ -323,43 +273,13 @@ class Pruner:
     def export_masks(self, form: Literal["nni", "torch"] = "nni") -> dict[str, Any]:
         """Tensors of 0 and 1 like their parameters: `{module: {"weight": ..., "bias": ...}}` for
         NNI, or `{"module.weight_mask": ...}` as in a `state_dict` under `torch.nn.utils.prune`."""
-        if form not in ("nni", "torch"):
-            raise Error(f"secateur: the form is {form!r}, not 'nni' or 'torch'")
-        result: dict[str, Any] = {}
-        for name, mask in self.masks().items():
-            tensor = torch.empty_like(self._masked[name].get())
-            mask.to_array(_ranks.local(tensor))
-            module, _, attribute = name.rpartition(".")
-            if form == "torch":
-                result[f"{name}_mask"] = tensor
-            else:
-                result.setdefault(module, {"bias": None})[attribute] = tensor
-        return result
+        return _mask_forms.exported(self.masks(), self._masked, form)
 
     def import_masks(self, masks: Mapping[str, Any]) -> None:
         """Replaces masks with those of either exported form, and applies them. Axes of length 1
         are broadcast. A mask that prunes anything needs a parameter that the recipe masks."""
         self._current()
-        slots, chosen = find_slots(self.model), {}
-        for name, flags in _nni.flatten_masks(masks).items():
-            if name not in slots:
-                if f"{name}_mask" in slots:  # a buffer of the model's own
-                    continue
-                raise Error(f'secateur: there is a mask for "{name}", which the model lacks')
-            shape = slots[name].get().shape
-            if flags.ndim != len(shape) or any(
-                extent not in (1, own) for extent, own in zip(flags.shape, shape, strict=True)
-            ):
-                raise Error(
-                    f"secateur: the mask has shape {list(flags.shape)} "
-                    f'but "{name}" has shape {list(shape)}'
-                )
-            if name in self._masked:
-                chosen[name] = Mask(_ranks.slice_like(flags.expand(shape), slots[name].get()))
-            elif not flags.all():
-                raise Error(
-                    f'secateur: the recipe gives "{name}" no mask; select it, with sparsity 0'
-                )
+        chosen = _mask_forms.imported(masks, find_slots(self.model), self._masked)
         for name, mask in chosen.items():
             self._engine.set_mask(name, mask._bits)
         self.apply()
@@ -470,45 +390,3 @@ class Pruner:
         made._note(optimizer)
         made._follow()
         return made
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_step(
-    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    pruners = [one for one in _live_pruners() if one._is_trained_by(optimizer)]
-    for pruner in pruners:
-        pruner._note(optimizer)
-    if not (masking := [one for one in pruners if one._masked]):
-        return None
-
-    def mask_gradients() -> None:
-        for pruner in masking:
-            pruner.apply_to_gradients()
-
-    def masked(closure: Callable[[], object]) -> Callable[[], object]:
-        def call() -> object:
-            loss = closure()
-            mask_gradients()
-            return loss
-
-        return call
-
-    # A closure makes its gradients within the step, as Lightning's and LBFGS's do.
-    if callable(kwargs.get("closure")):
-        return args, kwargs | {"closure": masked(kwargs["closure"])}
-    if len(args) > 1 and callable(args[1]):
-        return (args[0], masked(args[1]), *args[2:]), kwargs
-    mask_gradients()
-    return None
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    for pruner in _live_pruners():
-        if pruner._masked and optimizer in pruner._optimizers:
-            pruner._current().apply(views(pruner._worked_on, [optimizer]))
-
-
-register_optimizer_step_pre_hook(_before_step)
-register_optimizer_step_post_hook(_after_step)

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from . import _layers, _native
+from . import _layers, _live, _native
 from ._arrays import export
 from ._channels import LIVE, ZERO, Entry, Integers, Ledger
 from ._following import follow
 from ._modules import Slot, descend, modules_of, unwrap
 from ._native import Error
-from ._pruner import Pruner, _live_pruners
+from ._pruner import Pruner
 from ._ranks import is_sharded
 from ._tracing import Example, traces
 
@@ -49,7 +49,7 @@ def _check_plain(model: nn.Module, slots: Sequence[Slot]) -> list[Pruner]:
     tensors, modules = {slot.get() for slot in slots}, {module for _, module in modules_of(model)}
     pruners = [
         one
-        for one in _live_pruners()
+        for one in _live.pruners()
         if any(slot.find() in tensors for slot in one._worked_on.values())
     ]
     for one in pruners:

@@ -8,9 +8,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
+from ._model_recipes import recipe_for
 from ._native import Error
 from ._nni import ConfigList
-from ._pruner import Pruner, recipe_for
+from ._pruner import Pruner
 from ._recipes import Recipe
 from ._reports import RoundReport
 
