@@ -3,8 +3,9 @@ find_package(nlohmann_json 3.11 REQUIRED)
 
 # All but the engine of --device cuda, which the tests also build on their emulator.
 add_library(secateur_commands OBJECT
-  cli/allocation.cpp cli/apply.cpp cli/arguments.cpp cli/cpu_engine.cpp cli/inspect.cpp cli/main.cpp
-  cli/masked_output.cpp cli/plot.cpp cli/progress.cpp cli/prune.cpp cli/quantize.cpp
+  cli/allocation.cpp cli/apply.cpp cli/arguments.cpp cli/cpu_engine.cpp cli/export.cpp
+  cli/inspect.cpp cli/main.cpp cli/masked_output.cpp cli/pack.cpp cli/packed_model.cpp
+  cli/packed_output.cpp cli/plot.cpp cli/progress.cpp cli/prune.cpp cli/quantize.cpp
   cli/quantized_output.cpp cli/recipe.cpp cli/selection.cpp cli/statistics.cpp cli/text.cpp)
 target_link_libraries(secateur_commands
   PUBLIC secateur::secateur PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -13,7 +13,7 @@ namespace {
 std::map<const stored_tensor*, sec::mask_view<>> match_masks(const safetensors_model& model,
                                                              const sec::io::named_masks& masks,
                                                              const apply_options& options) {
-  require_globs_match(model, options);
+  require_globs_match(model.tensors(), options);
   // A model file has only one name for a shared weight, and any will do.
   std::set<const std::uint8_t*> found;
   for (const auto& [name, bits] : masks) {
@@ -47,7 +47,8 @@ std::map<const stored_tensor*, sec::mask_view<>> match_masks(const safetensors_m
 
 void run(const apply_options& options) {
   sec::cpu ex({.threads = options.threads});
-  const safetensors_model model(options.input);
+  const safetensors_model model = open_unpacked(options.input);
+  require_unpacked(sec::io::safetensors_file(options.masks), options.masks);
   const sec::io::checkpoint saved(options.masks);
   require_apart(options.masks, "OUT", options.output);
   const auto chosen = match_masks(model, saved.masks(), options);

@@ -275,6 +275,7 @@ CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& fla
       {{"f32", sec::dtype::float32}, {"f16", sec::dtype::float16}, {"bf16", sec::dtype::bfloat16}},
       "The type that scales are rounded to. Default: f32");
   add_recipe_options(quantize, options, recipe);
+  quantize.add_flag("--packed", options.packed, "Write codes and scales, not rounded weights");
   return quantize.callback([&options, &flags, &recipe, bits, format] {
     if (!recipe.empty()) {
       return;
@@ -300,6 +301,37 @@ CLI::App* add_apply(CLI::App& app, apply_options& options) {
   return &apply;
 }
 
+CLI::App* add_pack(CLI::App& app, pack_options& options) {
+  CLI::App& pack =
+      *app.add_subcommand("pack", "Write a model with each tensor in its smallest lossless form");
+  pack.add_flag("--exact", options.exact, "Store each -0, so that every bit comes back");
+  using form = sec::io::stored_form;
+  add_choice<std::optional<form>>(
+      pack, "--form", options.form,
+      {{"bitmask", form::bitmask}, {"2:4", form::two_of_four}, {"csr", form::csr}},
+      "One form for every tensor of rank 2 or more, whatever its size");
+  add_rewrite_options(pack, options);
+  return &pack;
+}
+
+CLI::App* add_unpack(CLI::App& app, unpack_options& options) {
+  CLI::App& unpack = *app.add_subcommand("unpack", "Write a packed model as a plain one again");
+  add_rewrite_options(unpack, options);
+  return &unpack;
+}
+
+CLI::App* add_export(CLI::App& app, export_options& options) {
+  CLI::App& command = *app.add_subcommand(
+      "export", "Write a model folder from quantize --packed in another library's format");
+  command.add_option("--format", "The pack-quantized layout, which transformers loads")
+      ->required()
+      ->check(CLI::IsMember({"compressed-tensors"}, CLI::ignore_case).description(""))
+      ->type_name("compressed-tensors");
+  add_rewrite_options(command, options);
+  command.get_option("IN")->description("A model folder with codes and a config.json");
+  return &command;
+}
+
 CLI::App* add_inspect(CLI::App& app, inspect_options& options) {
   CLI::App& inspect =
       *app.add_subcommand("inspect", "List the tensors of a model and how sparse they are");
@@ -317,7 +349,8 @@ CLI::App* add_inspect(CLI::App& app, inspect_options& options) {
 }  // namespace
 
 command parse_arguments(int argc, char** argv) {
-  CLI::App app("Prunes and quantizes neural networks that are stored as safetensors.", "secateur");
+  CLI::App app("Prunes, quantizes and packs neural networks that are stored as safetensors.",
+               "secateur");
   app.set_version_flag("--version", "secateur " SECATEUR_CLI_VERSION);
   app.require_subcommand(0, 1);
   prune_options prune;
@@ -325,10 +358,16 @@ command parse_arguments(int argc, char** argv) {
   grid_flags grid;
   std::string recipe;
   apply_options apply;
+  pack_options pack;
+  unpack_options unpack;
+  export_options exporting;
   inspect_options inspect;
   const CLI::App* const prune_app = add_prune(app, prune, recipe);
   const CLI::App* const quantize_app = add_quantize(app, quantize, grid, recipe);
   const CLI::App* const apply_app = add_apply(app, apply);
+  const CLI::App* const pack_app = add_pack(app, pack);
+  const CLI::App* const unpack_app = add_unpack(app, unpack);
+  const CLI::App* const export_app = add_export(app, exporting);
   const CLI::App* const inspect_app = add_inspect(app, inspect);
   try {
     app.parse(argc, argv);
@@ -353,10 +392,20 @@ command parse_arguments(int argc, char** argv) {
   if (quantize_app->parsed()) {
     return quantize;
   }
+  if (pack_app->parsed()) {
+    return pack;
+  }
+  if (unpack_app->parsed()) {
+    return unpack;
+  }
+  if (export_app->parsed()) {
+    return exporting;
+  }
   if (inspect_app->parsed()) {
     return inspect;
   }
-  throw usage_error("give a command: prune, quantize, apply or inspect; --help says more");
+  throw usage_error(
+      "give a command: prune, quantize, apply, pack, unpack, export or inspect; --help says more");
 }
 
 }  // namespace cli

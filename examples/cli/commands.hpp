@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include <secateur/io/packed_format.hpp>
 #include <secateur/quant/entropy.hpp>
 #include <secateur/quant/policies.hpp>
 
@@ -29,6 +30,7 @@ struct rewrite_options {
   std::optional<sec::device> gpu;
   bool json = false;
   bool dry_run = false;
+  bool packed = false;  ///< Whether quantized tensors are written as codes.
 };
 
 struct pruning_files : rewrite_options {
@@ -73,6 +75,15 @@ struct grid_choice {
 
 struct quantize_options : rewrite_options, grid_choice {};
 
+struct pack_options : rewrite_options {
+  std::optional<sec::io::stored_form> form;
+  bool exact = false;
+};
+
+struct unpack_options : rewrite_options {};
+
+struct export_options : rewrite_options {};
+
 struct inspect_options {
   std::string input;
   std::string plot;
@@ -80,8 +91,9 @@ struct inspect_options {
 };
 
 /// Nothing, if the command line asked only for help or the version.
-using command = std::variant<std::monostate, prune_options, quantize_options, recipe_options,
-                             apply_options, inspect_options>;
+using command =
+    std::variant<std::monostate, prune_options, quantize_options, recipe_options, apply_options,
+                 pack_options, unpack_options, export_options, inspect_options>;
 
 command parse_arguments(int argc, char** argv);
 
@@ -89,6 +101,9 @@ void run(const prune_options& options);
 void run(const quantize_options& options);
 void run(const recipe_options& options);
 void run(const apply_options& options);
+void run(const pack_options& options);
+void run(const unpack_options& options);
+void run(const export_options& options);
 void run(const inspect_options& options);
 
 }  // namespace cli

@@ -16,8 +16,8 @@ class cpu_engine final : public engine {
     return prune_on(ex_, recipe, tensors);
   }
 
-  std::optional<std::int64_t> quantize(const grid_choice& options, const sec::any_view<>& in,
-                                       const sec::any_view<>& out) override {
+  std::optional<sec::quant_params<>> quantize(const grid_choice& options, const sec::any_view<>& in,
+                                              const sec::any_view<>& out) override {
     return quantize_on(ex_, options, in, out);
   }
 

@@ -42,10 +42,10 @@ class engine {
   /// The masks for a recipe's final targets.
   virtual pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) = 0;
 
-  /// Returns the number of scales, or nothing if a value is not finite. Both views are contiguous.
-  virtual std::optional<std::int64_t> quantize(const grid_choice& options,
-                                               const sec::any_view<>& in,
-                                               const sec::any_view<>& out) = 0;
+  /// Returns the parameters, or nothing if a value is not finite. Both views are contiguous.
+  virtual std::optional<sec::quant_params<>> quantize(const grid_choice& options,
+                                                      const sec::any_view<>& in,
+                                                      const sec::any_view<>& out) = 0;
 
   /// The most that `quantize` should be given at once.
   [[nodiscard]] virtual slab_limits slab() const = 0;

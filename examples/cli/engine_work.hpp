@@ -69,9 +69,9 @@ pruned_model prune_on(Executor& ex, const sec::recipe& recipe, const sec::model&
 }
 
 template <class Executor, class View>
-std::optional<std::int64_t> quantize_on(Executor& ex, const grid_choice& options, const View& in,
-                                        const View& out) {
-  const auto with = [&]<class Policy>(Policy policy) -> std::optional<std::int64_t> {
+auto quantize_on(Executor& ex, const grid_choice& options, const View& in, const View& out) {
+  using found = std::optional<sec::quant_params<typename Executor::space_type>>;
+  const auto with = [&]<class Policy>(Policy policy) -> found {
     sec::observer watcher{ex, policy, options.grid, options.per, in.shape()};
     if constexpr (sec::range_policy<Policy>) {
       watcher.update(ex, in);
@@ -82,9 +82,9 @@ std::optional<std::int64_t> quantize_on(Executor& ex, const grid_choice& options
     if (watcher.non_finite(ex) > 0) {
       return {};
     }
-    const sec::quant_params params = watcher.params(ex);
+    sec::quant_params params = watcher.params(ex);
     sec::fake_quantize(ex, in, params, out);
-    return params.scales().size();
+    return found(std::move(params));
   };
   return std::visit(with, options.observer);
 }

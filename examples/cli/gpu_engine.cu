@@ -74,15 +74,18 @@ class gpu_engine final : public engine {
     return prune_on(ex_, recipe, on_gpu);
   }
 
-  std::optional<std::int64_t> quantize(const grid_choice& options, const sec::any_view<>& in,
-                                       const sec::any_view<>& out) override {
+  std::optional<sec::quant_params<>> quantize(const grid_choice& options, const sec::any_view<>& in,
+                                              const sec::any_view<>& out) override {
     device_copies copies;
     const sec::any_view<sec::device> values = copies.add(in);
-    const std::optional<std::int64_t> scales = quantize_on(ex_, options, values, values);
+    const auto params = quantize_on(ex_, options, values, values);
     ex_.wait();
     check(cudaMemcpy(out.writable_data(), values.data(), bytes_of(out), cudaMemcpyDefault),
           "copy a tensor from the GPU");
-    return scales;
+    if (!params) {
+      return {};
+    }
+    return params->to(host_);
   }
 
   [[nodiscard]] slab_limits slab() const override { return {64 << 20, 8192}; }

@@ -2,8 +2,9 @@
 
 #include <secateur/io/file_batch.hpp>
 
+#include "packed_model.hpp"
 #include "plot.hpp"
-#include "selection.hpp"
+#include "size_report.hpp"
 #include "statistics.hpp"
 #include "text.hpp"
 
@@ -34,23 +35,24 @@ void save_plot(const std::string& path, const std::string& subject, const zero_c
 }  // namespace
 
 void run(const inspect_options& options) {
-  const safetensors_model model(options.input);
-  require_apart(model, "--plot", options.plot);
+  const packed_model model(options.input);
+  require_apart(model.stored(), "--plot", options.plot);
   sec::cpu ex;
-  table rows{{"tensor", "dtype", "shape", "sparsity"}};
+  table rows{{"tensor", "dtype", "shape", "form", "bytes", "sparsity"}};
   auto tensors = nlohmann::ordered_json::array();
   zero_count total;
   zero_count matrices;
   std::vector<bar> all_bars;
   std::vector<bar> matrix_bars;
   std::int64_t bytes = 0;
-  for (const stored_tensor& tensor : model.tensors()) {
+  for (const packed_model::entry& entry : model.entries()) {
+    const stored_tensor& tensor = *entry.unpacked;
+    const sec::io::packed_tensor& packed = *entry.packed;
     const std::optional<sec::dtype> type = tensor.floating_dtype();
     const zero_count count =
-        type ? zero_count{tensor.size(), count_zeros(ex, flat_view(tensor.bytes, *type))}
-             : zero_count{};
+        type ? zero_count{tensor.size(), count_zeros(ex, entry)} : zero_count{};
     total.add(count);
-    bytes += std::ssize(tensor.bytes);
+    bytes += packed.byte_count();
     if (count.weights > 0) {
       all_bars.push_back({tensor.name, count.sparsity()});
       if (tensor.shape.size() >= 2) {
@@ -58,13 +60,18 @@ void run(const inspect_options& options) {
         matrix_bars.push_back(all_bars.back());
       }
     }
-    rows.push_back({tensor.name, tensor.dtype, tensor.shape_text(), percent(count.sparsity())});
+    rows.push_back({tensor.name, tensor.dtype, tensor.shape_text(),
+                    form_text(packed.form(), packed.grid()), grouped(packed.byte_count()),
+                    percent(count.sparsity())});
     tensors.push_back({{"name", tensor.name},
                        {"dtype", tensor.dtype},
                        {"shape", tensor.shape},
-                       {"bytes", tensor.bytes.size()},
+                       {"bytes", packed.byte_count()},
                        {"zeros", type ? nlohmann::ordered_json(count.zeros) : nullptr},
                        {"sparsity", count.sparsity()}});
+    if (model.is_packed()) {
+      tensors.back().update(describe(packed.form(), packed.grid()));
+    }
   }
   if (!options.plot.empty()) {
     // Biases and norms would bury the tensors that pruning is about.
@@ -73,22 +80,27 @@ void run(const inspect_options& options) {
               any ? matrices : total, any ? matrix_bars : all_bars);
   }
   if (options.json) {
-    const nlohmann::ordered_json report{
-        {"tensors", tensors},
-        {"total",
-         {{"weights", total.weights},
-          {"zeros", total.zeros},
-          {"sparsity", total.sparsity()},
-          {"bytes", bytes}}},
-        {"metadata", model.files().empty() ? sec::io::metadata{} : model.files()[0].metadata()}};
+    const nlohmann::ordered_json report{{"tensors", tensors},
+                                        {"total",
+                                         {{"weights", total.weights},
+                                          {"zeros", total.zeros},
+                                          {"sparsity", total.sparsity()},
+                                          {"bytes", bytes}}},
+                                        {"metadata", model.metadata()}};
     std::cout << report.dump(2, ' ', true) << '\n';
     return;
   }
-  rows.push_back({"total", "", grouped(total.weights), percent(total.sparsity())});
-  print(std::cout, rows, 3);
+  rows.push_back(
+      {"total", "", grouped(total.weights), "", grouped(bytes), percent(total.sparsity())});
+  if (!model.is_packed()) {
+    for (std::vector<std::string>& row : rows) {
+      row.erase(row.begin() + 3, row.begin() + 5);
+    }
+  }
+  print(std::cout, rows, model.is_packed() ? 4 : 3);
   std::cout << '\n'
-            << counted(std::ssize(model.tensors()), "tensor") << " and " << counted(bytes, "byte")
-            << " of data in " << counted(std::ssize(model.files()), "file") << ".\n";
+            << counted(std::ssize(model.entries()), "tensor") << " and " << counted(bytes, "byte")
+            << " of data in " << counted(std::ssize(model.stored().files()), "file") << ".\n";
 }
 
 }  // namespace cli

@@ -18,10 +18,10 @@ class prune_run {
       : options_(options),
         ex_({.threads = options.threads}),
         engine_(make_engine(ex_, options)),
-        model_(options.input),
+        model_(open_unpacked(options.input)),
         gradients_(options.gradients.empty()
                        ? nullptr
-                       : std::make_unique<safetensors_model>(options.gradients)),
+                       : std::make_unique<safetensors_model>(open_unpacked(options.gradients))),
         weights_(checked_weights()),
         out_(model_, options),
         masked_(ex_, out_) {}

@@ -22,7 +22,7 @@ class quantize_run {
       : options_(options),
         ex_({.threads = options.threads}),
         engine_(make_engine(ex_, options)),
-        model_(options.input),
+        model_(open_unpacked(options.input)),
         weights_(select_tensors(model_, options)),
         out_(model_, options),
         quantized_(ex_, *engine_, out_) {}
@@ -39,8 +39,10 @@ class quantize_run {
     }
     out_.commit();
     rows.push_back(row_of("total", grouped(total.weights), total));
+    nlohmann::ordered_json figures = total.json();
+    quantized_.report_size(model_, figures);
     out_.report(
-        options_, tensors, total.json(), rows,
+        options_, tensors, figures, rows,
         "Quantized " + counted(total.weights, "weight") + " to " + to_string(options_.grid));
   }
 

@@ -15,8 +15,12 @@ struct quantized_totals {
   std::int64_t weights = 0;
   std::int64_t scales = 0;
   std::int64_t zeros = 0;
+  std::int64_t negative_zeros = 0;  ///< Counted only where a form depends on them.
   double signal = 0;
   double noise = 0;
+  /// Of one tensor that is written as codes.
+  std::optional<sec::io::stored_form> form = {};
+  std::int64_t bytes = 0;
 
   void add(const quantized_totals& other);
   [[nodiscard]] double snr_db() const { return 10 * std::log10(signal / noise); }
@@ -24,7 +28,7 @@ struct quantized_totals {
   [[nodiscard]] nlohmann::ordered_json json() const;
 };
 
-/// Writes tensors rounded to a grid, and measures them on the way.
+/// Writes tensors rounded to a grid, or with --packed their codes, and measures them on the way.
 class quantized_output {
  public:
   quantized_output(sec::cpu& ex, engine& device, rewrite& out)
@@ -34,7 +38,13 @@ class quantized_output {
   quantized_totals write(const stored_tensor& tensor, const sec::any_view<>& values,
                          const grid_choice& choice);
 
+  /// With --packed, notes the size of the files and adds it to the JSON. Call it after the commit.
+  void report_size(const safetensors_model& model, nlohmann::ordered_json& total);
+
  private:
+  void write_codes(const stored_tensor& tensor, const sec::any_view<>& values,
+                   const sec::quant_params<>& params, quantized_totals& result);
+
   sec::cpu& ex_;
   engine& engine_;
   rewrite& out_;

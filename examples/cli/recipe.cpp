@@ -18,9 +18,8 @@ sec::layer_kind guess_kind(const stored_tensor& tensor, bool has_bias) {
   if (tensor.shape.size() > 2) {
     return tensor.shape.size() <= 5 ? sec::layer_kind::convolution : sec::layer_kind::other;
   }
-  return !has_bias && matches_any({"*embed*.weight", "*wte.weight", "*wpe.weight"}, tensor.name)
-             ? sec::layer_kind::embedding
-             : sec::layer_kind::linear;
+  return !has_bias && is_named_as_embedding(tensor.name) ? sec::layer_kind::embedding
+                                                         : sec::layer_kind::linear;
 }
 
 /// A tensor that is no weight. Scales become a vector, which a rule selects only by its full name.
@@ -82,10 +81,10 @@ class recipe_run {
         ex_({.threads = options.threads}),
         engine_(make_engine(ex_, options)),
         recipe_(sec::io::read_recipe(options.recipe)),
-        file_(options.input),
+        file_(open_unpacked(options.input)),
         gradients_(options.gradients.empty()
                        ? nullptr
-                       : std::make_unique<safetensors_model>(options.gradients)),
+                       : std::make_unique<safetensors_model>(open_unpacked(options.gradients))),
         model_(describe_model(file_, gradients_.get())),
         plan_(checked_plan()),
         out_(file_, options),
@@ -209,7 +208,9 @@ class recipe_run {
     for (std::vector<std::string>& row : rows_) {
       row.resize(rounded_ > 0 ? row.size() : row.size() - 2);
     }
-    out_.report(options_, entries_, total_.json(), rows_,
+    nlohmann::ordered_json total = total_.json();
+    quantized_.report_size(file_, total);
+    out_.report(options_, entries_, total, rows_,
                 "Pruned " + grouped(total_.pruned) + " and quantized " + grouped(rounded_) +
                     " of " + counted(total_.weights, "weight"),
                 4);

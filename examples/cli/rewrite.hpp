@@ -11,6 +11,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <secateur/io/model_editor.hpp>
 #include <secateur/io/model_writer.hpp>
 
 #include "progress.hpp"
@@ -31,12 +32,27 @@ inline nlohmann::ordered_json describe(const stored_tensor& tensor,
 /// The output of a command that writes a model again. Nothing shows at OUT until `commit`.
 class rewrite {
  public:
-  rewrite(const safetensors_model& model, const rewrite_options& options)
+  /// New values go through `append`, and new tensors through `editor`.
+  enum class change : std::uint8_t { values, tensors };
+
+  /// `written` names the files beside the model that the caller adds to the batch itself.
+  rewrite(const safetensors_model& model, const rewrite_options& options,
+          change kind = change::values, std::vector<std::filesystem::path> written = {})
       : model_(model), bar_(data_bytes(model)) {
-    if (!options.dry_run) {
+    if (kind == change::tensors || options.packed) {
+      editor_.emplace(options.dry_run ? nullptr : &batch_, model, options.output,
+                      std::move(written));
+    } else if (!options.dry_run) {
       writer_.emplace(batch_, model, options.output);
     }
   }
+
+  [[nodiscard]] bool changes_tensors() const { return editor_.has_value(); }
+  sec::detail::model_editor& editor() { return editor_.value(); }
+  /// Of the safetensors files that the editor has made, once they are committed.
+  [[nodiscard]] std::int64_t file_bytes() const { return file_bytes_; }
+  /// For a report that lists other tensors than those that changed, or whose input is packed.
+  void count_tensors(std::int64_t changed, std::int64_t all) { counts_ = {changed, all}; }
 
   sec::io::file_batch& batch() { return batch_; }
   progress& bar() { return bar_; }
@@ -54,28 +70,28 @@ class rewrite {
 
   /// Copies the tensors that were given no bytes, and puts every file in place.
   void commit() {
-    if (!writer_) {
-      return bar_.clear();
+    if (editor_) {
+      file_bytes_ = static_cast<std::int64_t>(
+          editor_->finish([&](const stored_tensor& tensor) { bar_.advance(0, tensor.name); }));
+      if (editor_->target()) {
+        note_files_left(*editor_->target());
+      }
+    } else if (writer_) {
+      writer_->finish();
+      note_files_left(*writer_);
     }
-    writer_->finish();
     bar_.advance(data_bytes(model_), "saving");
     batch_.commit();
     bar_.clear();
-    for (const auto& file : writer_->other_weights()) {
-      note(file.string() +
-           " may hold the old weights in another format; it was neither copied nor changed");
-    }
-    for (const auto& link : writer_->skipped_links()) {
-      note(link.string() + " is a link to a folder or to nothing, and was not copied");
-    }
   }
 
   /// Prints the table and summary, or with --json the report, and the notes.
   void report(const rewrite_options& options, const nlohmann::ordered_json& tensors,
               const nlohmann::ordered_json& total, const table& rows, const std::string& summary,
               std::size_t text_columns = 2) const {
-    const auto changed = static_cast<std::int64_t>(tensors.size());
-    const std::int64_t unchanged = std::ssize(model_.tensors()) - changed;
+    const auto [changed, all] = counts_.value_or(
+        std::pair(static_cast<std::int64_t>(tensors.size()), std::ssize(model_.tensors())));
+    const std::int64_t unchanged = all - changed;
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start_;
     if (options.json) {
       const nlohmann::ordered_json json{{"tensors", tensors},
@@ -100,6 +116,17 @@ class rewrite {
   }
 
  private:
+  template <class Target>
+  void note_files_left(const Target& target) {
+    for (const auto& file : target.other_weights()) {
+      note(file.string() +
+           " may hold the old weights in another format; it was neither copied nor changed");
+    }
+    for (const auto& link : target.skipped_links()) {
+      note(link.string() + " is a link to a folder or to nothing, and was not copied");
+    }
+  }
+
   static std::size_t data_bytes(const safetensors_model& model) {
     std::size_t total = 0;
     for (const stored_tensor& tensor : model.tensors()) {
@@ -112,7 +139,10 @@ class rewrite {
   const safetensors_model& model_;
   progress bar_;
   sec::io::file_batch batch_;
-  std::optional<sec::io::model_writer> writer_;  ///< None in a dry run.
+  std::optional<sec::io::model_writer> writer_;      ///< None in a dry run.
+  std::optional<sec::detail::model_editor> editor_;  ///< In place of the writer.
+  std::int64_t file_bytes_ = 0;
+  std::optional<std::pair<std::int64_t, std::int64_t>> counts_;
   std::vector<std::string> notes_;
 };
 

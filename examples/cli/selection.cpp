@@ -29,9 +29,8 @@ bool includes(const safetensors_model& model, const std::string& glob,
                                   : tensor.floating_dtype() && glob == tensor.name;
 }
 
-void require_match(const safetensors_model& model, const std::string& flag,
+void require_match(const std::vector<stored_tensor>& all, const std::string& flag,
                    const std::string& glob) {
-  const auto& all = model.tensors();
   if (std::none_of(all.begin(), all.end(),
                    [&](const auto& one) { return matches(glob, one.name); })) {
     throw std::runtime_error(
@@ -41,6 +40,24 @@ void require_match(const safetensors_model& model, const std::string& flag,
 }
 
 }  // namespace
+
+void require_unpacked(const sec::io::safetensors_file& file, const std::string& path) {
+  if (file.metadata().contains(sec::detail::packed_version_key)) {
+    throw std::runtime_error(path + " is packed; run secateur unpack on it first");
+  }
+}
+
+safetensors_model open_unpacked(const std::string& path) {
+  safetensors_model model(path);
+  for (const sec::io::safetensors_file& file : model.files()) {
+    require_unpacked(file, path);
+  }
+  return model;
+}
+
+bool is_named_as_embedding(const std::string& name) {
+  return matches_any({"*embed*.weight", "*wte.weight", "*wpe.weight"}, name);
+}
 
 bool is_weight(const safetensors_model& model, const stored_tensor& tensor) {
   return tensor.floating_dtype() && tensor.shape.size() >= 2 && !scales_codes(model, tensor);
@@ -60,12 +77,12 @@ const stored_tensor* sibling_bias(const safetensors_model& model, const stored_t
              : nullptr;
 }
 
-void require_globs_match(const safetensors_model& model, const rewrite_options& options) {
+void require_globs_match(const std::vector<stored_tensor>& all, const rewrite_options& options) {
   for (const std::string& glob : options.exclude) {
-    require_match(model, "--exclude", glob);
+    require_match(all, "--exclude", glob);
   }
   for (const std::string& glob : options.include) {
-    require_match(model, "--include", glob);
+    require_match(all, "--include", glob);
   }
 }
 
@@ -77,7 +94,7 @@ bool matches_any(const std::vector<std::string>& globs, const std::string& name)
 std::vector<const stored_tensor*> select_tensors(const safetensors_model& model,
                                                  const rewrite_options& options) {
   const auto& all = model.tensors();
-  require_globs_match(model, options);
+  require_globs_match(all, options);
   for (const std::string& glob : options.include) {
     if (std::none_of(all.begin(), all.end(),
                      [&](const auto& one) { return includes(model, glob, one); })) {

@@ -12,6 +12,14 @@ namespace cli {
 using sec::io::safetensors_model;
 using sec::io::stored_tensor;
 
+/// Refuses a packed file, which the user gave as `path` or as a part of it.
+void require_unpacked(const sec::io::safetensors_file& file, const std::string& path);
+
+/// For the commands that need every value in its place.
+safetensors_model open_unpacked(const std::string& path);
+
+bool is_named_as_embedding(const std::string& name);
+
 /// The floating tensors of rank 2 or more that --include and --exclude leave, in name order, and
 /// any of lower rank that --include names in full. A glob that selects nothing is an error.
 std::vector<const stored_tensor*> select_tensors(const safetensors_model& model,
@@ -20,7 +28,7 @@ std::vector<const stored_tensor*> select_tensors(const safetensors_model& model,
 bool matches_any(const std::vector<std::string>& globs, const std::string& name);
 
 /// Refuses an --include or --exclude that matches nothing.
-void require_globs_match(const safetensors_model& model, const rewrite_options& options);
+void require_globs_match(const std::vector<stored_tensor>& all, const rewrite_options& options);
 
 /// Whether it is floating, of rank 2 or more, and not the scales of weights that are quantized.
 bool is_weight(const safetensors_model& model, const stored_tensor& tensor);

@@ -16,6 +16,9 @@ sec::any_view<> flat_view(std::span<const std::byte> bytes, sec::dtype type);
 /// Counts -0 too.
 std::int64_t count_zeros(sec::cpu& ex, const sec::any_view<>& values);
 
+/// `values` are contiguous.
+std::int64_t count_negative_zeros(const sec::any_view<>& values);
+
 double squared_norm(sec::cpu& ex, const sec::any_view<>& values);
 double squared_distance(sec::cpu& ex, const sec::any_view<>& a, const sec::any_view<>& b);
 
