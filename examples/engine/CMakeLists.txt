@@ -1,0 +1,9 @@
+# A project of its own, as an engine's is. The script `run` configures it.
+cmake_minimum_required(VERSION 3.25)
+project(secateur_engine CXX)
+add_subdirectory(../.. secateur)
+
+add_executable(engine main.cpp allocations.cpp)
+target_link_libraries(engine PRIVATE secateur::secateur)
+# secateur picks its kernels at run time. -march=native is for the dense baseline, which does not.
+target_compile_options(engine PRIVATE -fno-exceptions -fno-rtti -Wall -Wextra -march=native)
