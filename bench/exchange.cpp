@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include <secateur/secateur.hpp>
+#include <secateur/model.hpp>
 
 namespace sec = secateur;
 

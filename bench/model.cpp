@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <secateur/model.hpp>
+
 #include "inputs.hpp"
 #include "on_cpu.hpp"
 

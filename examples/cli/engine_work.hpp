@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include <secateur/secateur.hpp>
+#include <secateur/model.hpp>
 
 #include "engine.hpp"
 

@@ -5,7 +5,7 @@
 
 #include <secateur/io/mask_file.hpp>
 #include <secateur/io/recipe_file.hpp>
-#include <secateur/secateur.hpp>
+#include <secateur/model.hpp>
 
 #include "masked_output.hpp"
 #include "quantized_output.hpp"

@@ -16,7 +16,7 @@
 #include <exception>
 
 #include <secateur/adapters/libtorch.hpp>
-#include <secateur/secateur.hpp>
+#include <secateur/model.hpp>
 
 namespace {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The library on the CPU. It needs only the standard library and threads.
+// Work on single tensors, on the CPU. It needs only the standard library and threads.
 
 #include "secateur/core/any_tensor.hpp"
 #include "secateur/core/any_view.hpp"
@@ -8,15 +8,12 @@
 #include "secateur/core/unit.hpp"
 #include "secateur/cpu/backend.hpp"
 #include "secateur/cpu/executor.hpp"
-#include "secateur/distributed/replicas.hpp"
 #include "secateur/mask/apply.hpp"
 #include "secateur/mask/channels.hpp"
 #include "secateur/mask/convert.hpp"
 #include "secateur/mask/mask.hpp"
 #include "secateur/mask/masked.hpp"
 #include "secateur/mask/operations.hpp"
-#include "secateur/model/pruner.hpp"
-#include "secateur/model/rounds.hpp"
 #include "secateur/packed/multiply.hpp"
 #include "secateur/packed/unpack.hpp"
 #include "secateur/prune/allocate.hpp"
@@ -24,6 +21,7 @@
 #include "secateur/prune/criteria.hpp"
 #include "secateur/prune/scores.hpp"
 #include "secateur/prune/taylor.hpp"
+#include "secateur/prune/wanda.hpp"
 #include "secateur/quant/convert.hpp"
 #include "secateur/quant/fake_quantize.hpp"
 #include "secateur/quant/observer.hpp"

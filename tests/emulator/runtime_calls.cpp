@@ -1,6 +1,7 @@
 // What only the emulator can see or cause: which calls reach the runtime, and their failure.
 
 #include <secateur/io/checkpoint.hpp>
+#include <secateur/model.hpp>
 
 #include "emulator/machine.hpp"
 #include "gpu/fixtures.hpp"

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include <secateur/model.hpp>
+
 #include "support/errors.hpp"
 #include "support/executors.hpp"
 

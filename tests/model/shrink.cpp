@@ -4,8 +4,6 @@
 #include <string>
 #include <vector>
 
-#include <secateur/model/shrink.hpp>
-
 #include "model/network.hpp"
 
 namespace test {

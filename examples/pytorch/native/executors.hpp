@@ -5,7 +5,7 @@
 #include <thread>
 #include <utility>
 
-#include <secateur/secateur.hpp>
+#include <secateur/model.hpp>
 #ifdef __CUDACC__
 #include <secateur/adapters/executor_set.cuh>
 #include <secateur/gpu.cuh>
