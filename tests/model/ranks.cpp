@@ -172,9 +172,9 @@ TEST_CASE("ranks with Taylor scores [1, 4] and [3, 1] both prune the first weigh
     CHECK(sec::scores(ex, sec::taylor_fo{total})[1] == 5);
 
     sec::mask bits = sec::allocate(ex, sec::taylor_fo{local}, sec::prune_count{1});
-    CHECK(!sec::same_on_all_ranks(ex, ranks, bits));
+    CHECK(!sec::is_same_on_all_ranks(ex, ranks, bits));
     sec::broadcast(ex, ranks, bits, 1);
-    CHECK(sec::same_on_all_ranks(ex, ranks, bits));
+    CHECK(sec::is_same_on_all_ranks(ex, ranks, bits));
     CHECK(flags_of(bits) == flags{true, false});
 
     sec::pruner pruning(ex, net.model, recipe_of(rule_of(sec::prune_count{1}, "taylor")),

@@ -181,6 +181,13 @@ TEST_CASE("a learned scale descends to a smaller error, and never leaves the usa
   scale = std::nanf("");
   CHECK_ERROR("scale 0 is", params.set_learned(ex, scale_view));
   CHECK(params.scales()[0] == 0x1p-23F);
+
+  scale = 0.25F;
+  sec::qat_state state{ex, sec::min_max{}, params.grid()};
+  CHECK_ERROR("observed nothing", state.set_learned(ex, scale_view));
+  state.set_params(params);
+  state.set_learned(ex, scale_view);
+  CHECK(state.params().scales()[0] == scale);
 }
 
 }  // namespace

@@ -104,12 +104,12 @@ any_view(T*, dtype, const shape&) -> any_view<host>;
 template <class T>
 any_view(T*, dtype, const shape&, const strides&) -> any_view<host>;
 
+namespace detail {
+
 /// An `any_view`, or a `tensor_view` of a `floating` type.
 template <class View>
-concept floating_view = !detail::adapted<View> &&
-                        std::is_convertible_v<const View&, any_view<typename View::space_type>>;
-
-namespace detail {
+concept floating_view =
+    !adapted<View> && std::is_convertible_v<const View&, any_view<typename View::space_type>>;
 
 /// The element type of a view, or void if it is known only at run time.
 template <class View>
@@ -135,8 +135,7 @@ any_view<typename View::space_type> as_output(const View& view) {
 }
 
 /// An element-wise pass may write over its input, or elsewhere, but not over a shifted or
-/// transposed image of it. Views with gaps may interleave, so only those without gaps can be
-/// judged.
+/// transposed image of it. Both have one dtype.
 template <class Space>
 void require_same_or_apart(const any_view<Space>& input, const any_view<Space>& output) {
   if (input.size() == 0) {
@@ -146,15 +145,7 @@ void require_same_or_apart(const any_view<Space>& input, const any_view<Space>& 
   for (int axis = 0; axis < input.rank(); ++axis) {
     same = same && (input.extent(axis) == 1 || input.stride(axis) == output.stride(axis));
   }
-  const offset_range in = offsets_of(input);
-  const offset_range out = offsets_of(output);
-  const auto address = [](const any_view<Space>& view, std::int64_t offset) {
-    return reinterpret_cast<std::uintptr_t>(view.data() + offset * size_of(view.dtype()));
-  };
-  const bool dense = in.last - in.first == input.size() && out.last - out.first == output.size();
-  if (!same && (dense || input.data() == output.data()) &&
-      address(input, in.first) < address(output, out.last) &&
-      address(output, out.first) < address(input, in.last)) {
+  if (!same && overlap(input, input.data(), output, output.data(), size_of(input.dtype()))) {
     fail("the output overlaps the input without being the same view");
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 
@@ -79,6 +80,20 @@ inline offset_range offsets_of(const layout& view) {
         view.stride(axis) * (view.extent(axis) - 1);
   }
   return range;
+}
+
+/// Whether two views that are not empty, with elements of `width` bytes, plainly share memory.
+/// Views with gaps may interleave, so of those only the starts can be judged.
+inline bool overlap(const layout& a, const std::byte* a_data, const layout& b,
+                    const std::byte* b_data, std::int64_t width) {
+  const offset_range in_a = offsets_of(a);
+  const offset_range in_b = offsets_of(b);
+  const auto address = [width](const std::byte* data, std::int64_t offset) {
+    return reinterpret_cast<std::uintptr_t>(data + offset * width);
+  };
+  const bool dense = in_a.last - in_a.first == a.size() && in_b.last - in_b.first == b.size();
+  return a_data == b_data || (dense && address(a_data, in_a.first) < address(b_data, in_b.last) &&
+                              address(b_data, in_b.first) < address(a_data, in_a.last));
 }
 
 /// Refuses a view to write to whose elements plainly share memory, as those of a broadcast do.

@@ -204,7 +204,7 @@ void update(Executor& ex, const communicator& ranks, observer<Policy, Space>& wa
 /// error if the ranks give different names for the `layer`.
 template <executor Executor, class Policy, class Space, maybe_masked In, floating_tensor Out>
 void forward(Executor& ex, const communicator& ranks, qat_state<Policy, Space>& state,
-             const In& part, const Out& out, std::string_view layer = {}) {
+             const In& part, Out&& out, std::string_view layer = {}) {
   if (ranks.size() == 1 || !state.is_observing()) {
     return state.forward(ex, part, out);
   }
@@ -238,8 +238,8 @@ void broadcast(Executor& ex, const communicator& ranks, Mask&& bits, int root = 
 
 /// Whether every rank has the same masks, by their hashes, in one small exchange.
 template <executor Executor, readable_mask... Masks>
-[[nodiscard]] bool same_on_all_ranks(Executor& ex, const communicator& ranks,
-                                     const Masks&... masks) {
+[[nodiscard]] bool is_same_on_all_ranks(Executor& ex, const communicator& ranks,
+                                        const Masks&... masks) {
   bool same = true;
   detail::conference(ranks, detail::conference::small_frame).hold([&](detail::conference& all) {
     std::uint64_t hash = 0;

@@ -160,7 +160,8 @@ class packed_content {
     }
     // No view reads a scale to check itself.
     const packed_values<host> values =
-        params_ ? packed_values<host>(values_, count(), {params_->grid(), params_->units, {}})
+        params_ ? packed_values<host>(values_, count(),
+                                      params_access::view(params_->grid(), params_->units, {}))
                 : floats();
     const auto problem_of = [](const auto& view) { return view ? problem() : view.error(); };
     switch (description_.form) {

@@ -125,7 +125,8 @@ struct stored_params {
 
   /// Of what `expanded` gave.
   [[nodiscard]] quant_params_view<host> view(std::vector<float>& floats) const {
-    return {grid(), units, scale_table{grid(), floats.data(), count()}.columns()};
+    return params_access::view(grid(), units,
+                               scale_table{grid(), floats.data(), count()}.columns());
   }
 
   template <class Executor>

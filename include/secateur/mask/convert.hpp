@@ -10,14 +10,10 @@
 
 namespace SECATEUR_NAMESPACE {
 
-/// A `floating_view`, or a `tensor_view` of bool or of any integer type.
-template <class View>
-concept flag_view =
-    floating_view<View> || std::is_integral_v<typename detail::static_element<View>::type>;
-
 /// A `tensor_like` of floating, bool or integer elements, or of a type that each call checks.
 template <class T>
-concept flag_tensor = flag_view<detail::view_t<T>> || detail::placed_at_run_time<T>;
+concept flag_tensor = floating_tensor<T> ||
+                      std::is_integral_v<typename detail::static_element<detail::view_t<T>>::type>;
 
 namespace detail {
 

@@ -12,8 +12,10 @@
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 
-/// Asks for a mask whose bits the caller is about to write.
-struct uninitialized {};
+/// Asks for a mask whose bits the caller is about to write. A bare `{}` cannot stand for it.
+struct uninitialized {
+  explicit uninitialized() = default;
+};
 
 struct constant_bits {
   std::uint64_t bits;

@@ -51,20 +51,20 @@ class any_qat_state {
   }
 
   template <executor Executor, class In, class Out>
-  SECATEUR_INLINE void forward(Executor& ex, const In& in, const Out& out) {
+  SECATEUR_INLINE void forward(Executor& ex, const In& in, Out&& out) {
     forward(ex, communicator(), in, out);
   }
   /// For a batch of which each rank has a part.
   template <executor Executor, class In, class Out>
-  SECATEUR_INLINE void forward(Executor& ex, const communicator& ranks, const In& in,
-                               const Out& out, std::string_view layer = {}) {
+  SECATEUR_INLINE void forward(Executor& ex, const communicator& ranks, const In& in, Out&& out,
+                               std::string_view layer = {}) {
     if (!is_observing()) {
       return evaluate(ex, in, out);
     }
     visit([&](auto& state) { secateur::forward(ex, ranks, state, in, out, layer); });
   }
   template <executor Executor, class In, class Out>
-  SECATEUR_INLINE void evaluate(Executor& ex, const In& in, const Out& out) const {
+  SECATEUR_INLINE void evaluate(Executor& ex, const In& in, Out&& out) const {
     if (is_quantizing() && !has_params()) {
       return secateur::fake_quantize(ex, in, params_for(ex, in), out);
     }
@@ -72,7 +72,7 @@ class any_qat_state {
   }
   template <executor Executor, class In, class Gradient, class Out>
   SECATEUR_INLINE void backward(Executor& ex, const In& in, const Gradient& gradient,
-                                const Out& out) const {
+                                Out&& out) const {
     if (is_quantizing() && !has_params()) {
       return secateur::fake_quantize_backward(ex, in, gradient, params_for(ex, in), out);
     }

@@ -13,7 +13,7 @@
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 struct pruner_access;
-}
+}  // namespace detail
 
 /// What a recipe would do with each tensor of a model, or the error that a pruner would find in
 /// it. It reads no weights.

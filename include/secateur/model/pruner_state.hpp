@@ -79,9 +79,6 @@ inline bool is_worked_on(const tensor_plan& tensor) { return tensor.pruned_in ||
 inline namespace SECATEUR_BASELINE {
 
 template <class Executor>
-using space_of = typename Executor::space_type;
-
-template <class Executor>
 any_view<space_of<Executor>> view_for(Executor& ex, std::string_view name,
                                       const any_tensor& tensor) {
   return about_tensor(name, [&] {

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
-#include "secateur/quant/convert.hpp"
+#include "secateur/packed/values.hpp"
 
 // What the exports share. They move codes and scales, and never look at a weight.
 
@@ -14,21 +15,15 @@ namespace SECATEUR_NAMESPACE::detail {
 struct offset_codes {
   template <class Space>
   explicit offset_codes(const quantized_tensor<Space>& from)
-      : data(from.codes().data()),
+      : data(reinterpret_cast<const std::byte*>(from.codes().data())),
         bits(from.params().grid().bits()),
         sign(from.params().grid().as_int().is_signed ? 1U << (bits - 1) : 0) {}
 
   SECATEUR_HD std::uint32_t operator[](std::int64_t index) const {
-    const std::int64_t first = index * bits;
-    const auto shift = static_cast<int>(first & 7);
-    std::uint32_t window = data[first >> 3];
-    if (shift + bits > 8) {
-      window |= std::uint32_t{data[(first >> 3) + 1]} << 8U;
-    }
-    return (window >> shift & ((1U << bits) - 1)) ^ sign;
+    return static_cast<std::uint32_t>(read_field(data, index, bits)) ^ sign;
   }
 
-  const std::uint8_t* data;
+  const std::byte* data;
   int bits;
   std::uint32_t sign;
 };

@@ -123,21 +123,6 @@ struct gather_element {
   }
 };
 
-/// Views with gaps may interleave, so only those without gaps can be judged.
-inline void require_apart(const any_tensor& input, const any_tensor& output) {
-  const offset_range in = offsets_of(input);
-  const offset_range out = offsets_of(output);
-  const auto address = [](const any_tensor& view, std::int64_t offset) {
-    return reinterpret_cast<std::uintptr_t>(view.data() + offset * size_of(view.type()));
-  };
-  const bool dense = in.last - in.first == input.size() && out.last - out.first == output.size();
-  if (input.data() == output.data() ||
-      (dense && address(input, in.first) < address(output, out.last) &&
-       address(output, out.first) < address(input, in.last))) {
-    fail("the output overlaps the input, but a tensor cannot shrink in place");
-  }
-}
-
 }  // namespace detail
 
 /// The shape that the plan leaves of a tensor. An error if it does not fit.
@@ -171,7 +156,9 @@ void shrink(Executor& ex, const any_tensor& in, const shrink_plan& plan, const a
     detail::require_same_place("the data", one->location(), "the executor", ex.space());
     ops::require_reachable(ex, tensor_view{ex.space(), one->data(), {one->size()}});
   }
-  detail::require_apart(in, out);
+  if (detail::overlap(in, in.data(), out, target, size_of(in.type()))) {
+    detail::fail("the output overlaps the input, but a tensor cannot shrink in place");
+  }
 
   const std::int64_t height = out.extent(0);
   const std::int64_t width = out.rank() > 1 ? out.extent(1) : 1;

@@ -6,15 +6,10 @@
 #include <utility>
 
 #include "secateur/core/result.hpp"
-#include "secateur/quant/params.hpp"
+#include "secateur/quant/convert.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
-
-/// The bytes that `count` fields of `bits` bits take, with no gaps.
-constexpr std::size_t field_bytes(std::int64_t count, int bits) {
-  return static_cast<std::size_t>(count / 8 * bits + (count % 8 * bits + 7) / 8);
-}
 
 /// Reads no byte that holds none of the field.
 SECATEUR_HD inline std::uint64_t read_field(const std::byte* data, std::int64_t position,

@@ -245,6 +245,7 @@ class taylor_fo<taylor_accumulator<Space>>
       detail::fail("taylor_fo: the accumulator has seen no batch; call update first");
     }
   }
+  explicit taylor_fo(const taylor_accumulator<Space>&&) = delete;  // give it a name
 };
 
 template <floating_tensor Weight, floating_tensor Gradient>

@@ -13,12 +13,19 @@
 // exponent and mantissa. At 4, 8 and 16 bits this is the layout of ONNX.
 
 namespace SECATEUR_NAMESPACE {
+namespace detail {
+
+/// The bytes that `count` fields of `bits` bits take, with no gaps.
+constexpr std::size_t field_bytes(std::int64_t count, int bits) {
+  return static_cast<std::size_t>(count / 8 * bits + (count % 8 * bits + 7) / 8);
+}
+
+}  // namespace detail
 
 /// The bytes that the codes of `size` elements take.
 template <detail::integer Size>
 [[nodiscard]] std::size_t code_bytes(const any_grid& grid, Size size) {
-  const std::int64_t count = shape{size}.size();
-  return static_cast<std::size_t>(count / 8 * grid.bits() + (count % 8 * grid.bits() + 7) / 8);
+  return detail::field_bytes(shape{size}.size(), grid.bits());
 }
 
 namespace detail {

@@ -20,22 +20,22 @@ namespace detail {
 struct params_access;
 }  // namespace detail
 
-/// Quantization parameters laid over one shape, for the caller's own kernel. Trivially copyable.
+template <memory_space Space>
+class quant_params;
+
+/// Quantization parameters laid over one shape, for the caller's own kernel. `quant_params::view`
+/// makes them. Trivially copyable.
 template <memory_space Space = host>
 class quant_params_view {
  public:
   using space_type = Space;
-
-  /// `quant_params::view` makes these.
-  quant_params_view(const any_grid& grid, const tiling& units, detail::scale_columns columns)
-      : grid_(grid), units_(units), columns_(columns) {}
 
   [[nodiscard]] SECATEUR_HD const any_grid& grid() const { return grid_; }
   [[nodiscard]] SECATEUR_HD const tiling& units() const { return units_; }
 
   /// The quantizer of the unit with this index. Unchecked.
   [[nodiscard]] SECATEUR_HD quantizer of_unit(std::int64_t unit) const {
-    return {grid_, columns_[unit]};
+    return detail::quantizer_access::make(grid_, columns_[unit]);
   }
   /// The quantizer of the element with this row-major index. Unchecked.
   [[nodiscard]] SECATEUR_HD quantizer of_element(std::int64_t index) const {
@@ -44,6 +44,10 @@ class quant_params_view {
 
  private:
   friend struct detail::params_access;
+  friend class quant_params<Space>;
+
+  quant_params_view(const any_grid& grid, const tiling& units, detail::scale_columns columns)
+      : grid_(grid), units_(units), columns_(columns) {}
 
   any_grid grid_;
   tiling units_;
@@ -382,6 +386,10 @@ struct params_access {
   SECATEUR_INLINE static auto unwritten(Executor& ex, const any_grid& grid,
                                         const unit_layout& layout) {
     return quant_params<typename Executor::space_type>(ex, grid, layout, 1.0F);
+  }
+  static quant_params_view<host> view(const any_grid& grid, const tiling& units,
+                                      scale_columns columns) {
+    return {grid, units, columns};
   }
   template <class Space>
   static scale_table table(const quant_params<Space>& params) {

@@ -118,6 +118,18 @@ class qat_state {
     has_params_ = true;
   }
 
+  /// `quant_params::set_learned`, on the parameters in use. An error unless `has_params()`.
+  template <executor Executor, floating_tensor Scales>
+  SECATEUR_INLINE void set_learned(Executor& ex, const Scales& scales) {
+    set_learned(ex, scales, params().zero_points());
+  }
+  template <executor Executor, floating_tensor Scales, flag_tensor ZeroPoints>
+  SECATEUR_INLINE void set_learned(Executor& ex, const Scales& scales,
+                                   const ZeroPoints& zero_points) {
+    static_cast<void>(params());
+    params_.set_learned(ex, scales, zero_points);
+  }
+
   /// A copy in the space of `ex`.
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE qat_state<Policy, typename Executor::space_type> to(
@@ -133,11 +145,6 @@ class qat_state {
       detail::fail(
           "the QAT state has observed nothing, so it has no parameters; call forward first");
     }
-    return params_;
-  }
-  /// For `set_learned`.
-  [[nodiscard]] quant_params<Space>& params() {
-    static_cast<void>(std::as_const(*this).params());
     return params_;
   }
 

@@ -12,13 +12,10 @@ struct quantizer_access;
 }  // namespace detail
 
 /// The element functions of one unit, for the caller's own kernel on host or device. They give the
-/// bits that the library's calls give. Trivially copyable.
+/// bits that the library's calls give. `quant_params_view` and `range_fit` make them. Trivially
+/// copyable.
 class quantizer {
  public:
-  /// `quant_params_view` and `range_fit` make quantizers.
-  SECATEUR_HD quantizer(const any_grid& grid, detail::unit_scale scale)
-      : format_(detail::grid_access::codes(grid)), scale_(scale) {}
-
   /// The nearest value on the grid. It saturates, also to the finite range of T; NaN stays NaN.
   template <floating T>
   SECATEUR_INLINE SECATEUR_HD T operator()(T value) const {
@@ -52,6 +49,9 @@ class quantizer {
  private:
   friend struct detail::quantizer_access;
 
+  SECATEUR_HD quantizer(const any_grid& grid, detail::unit_scale scale)
+      : format_(detail::grid_access::codes(grid)), scale_(scale) {}
+
   template <class Rule, class T, class... Inputs>
   [[nodiscard]] SECATEUR_INLINE SECATEUR_HD
   std::conditional_t<std::is_same_v<Rule, detail::encode_rule>, std::int32_t, detail::real_of<T>>
@@ -67,6 +67,9 @@ class quantizer {
 namespace detail {
 
 struct quantizer_access {
+  SECATEUR_HD static quantizer make(const any_grid& grid, unit_scale scale) {
+    return {grid, scale};
+  }
   SECATEUR_HD static const code_format& format(const quantizer& of) { return of.format_; }
   SECATEUR_HD static unit_scale scale(const quantizer& of) { return of.scale_; }
 };

@@ -103,7 +103,8 @@ class range_fit {
   [[nodiscard]] SECATEUR_HD const any_grid& grid() const { return grid_; }
 
   SECATEUR_HD quantizer operator()(value_range range) const {
-    return {grid_, detail::expand(detail::fit_scale(grid_, range, tensor_scale_), tensor_scale_)};
+    return detail::quantizer_access::make(
+        grid_, detail::expand(detail::fit_scale(grid_, range, tensor_scale_), tensor_scale_));
   }
 
  private:
