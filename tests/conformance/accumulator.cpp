@@ -182,6 +182,15 @@ TEST_CASE("Wanda's sums are those of float64, and its masks those of a stable so
   }
 }
 
+TEST_CASE("finite inputs give Wanda finite norms, so a zero weight still scores 0") {
+  executor ex;
+  const tensor input({0x1.8p127, 1, 0x1.8p127, 1}, {2, 2});
+  const tensor weight({0, 1}, {1, 2});
+  sec::wanda_accumulator accumulator{ex, 2};
+  accumulator.update(ex, input.view());
+  CHECK(sec::scores(ex, sec::wanda{weight.view(), accumulator})[0] == 0);
+}
+
 TEST_CASE("Wanda's accumulator refuses what does not fit it, and stays as it was") {
   executor ex;
   const tensor input({3, 0, 1, 4, 2, 0}, {2, 3});

@@ -393,6 +393,26 @@ TEST_CASE("products agree with float64, whatever the threads and the batch") {
   }
 }
 
+TEST_CASE("a product takes scales for runs of columns on any axis, and no others") {
+  executor& ex = executors()[0].ex;
+  random source(5);
+  const extents shape{3, 2, 48};
+  const tensor w = gaussian_tensor(source, shape, sec::dtype::float32);
+  const tensor x = gaussian_tensor(source, {96}, sec::dtype::float32);
+  const std::pair<extents, bool> cases[] = {
+      {{1, 1, 16}, true}, {{2, 1, 48}, true}, {{1, 1, 32}, false}, {{1, 2, 16}, false}};
+  for (const auto& [block, in_runs] : cases) {
+    const scaled_case scaled(
+        ex, source, sec::int_grid{},
+        {sec::blocks{sec::shape(block)}, unit_map(shape, unit_choice{-1, block})}, w);
+    const auto codes = sec::pack_bitmask(ex, *scaled.codes);
+    REQUIRE(sec::can_multiply(codes.view()) == in_runs);
+    if (in_runs) {
+      checked_product(ex, codes, scaled.values, x, tensor({0, 0, 0}, {3}));
+    }
+  }
+}
+
 TEST_CASE("a product works in place, and refuses what it cannot do by name") {
   executor& ex = executors()[0].ex;
   random source(3);

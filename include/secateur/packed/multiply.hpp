@@ -33,17 +33,26 @@ struct stage_inputs {
   }
 };
 
-/// The columns that share a scale, or 0 if they are not one run of each row.
+/// The columns that share a scale, or 0 if they are not runs of one length along each row.
 inline std::int64_t columns_per_scale(const tiling& units) {
+  const shape& extents = units.shape();
+  const int first_axis = extents.rank() < 2 ? 0 : 1;
   std::int64_t run = 1;
-  const int first_axis = units.shape().rank() < 2 ? 0 : 1;
-  for (int axis = first_axis; axis < units.shape().rank(); ++axis) {
-    if (axis > first_axis && units.grid()[axis] != 1) {
+  int axis = extents.rank() - 1;
+  for (; axis >= first_axis && units.grid()[axis] == 1; --axis) {
+    run *= extents[axis];
+  }
+  if (axis < first_axis) {
+    return run;
+  }
+  // A shorter last run may only end the row.
+  const bool even = extents[axis] % units.block()[axis] == 0;
+  for (int outer = first_axis; outer < axis; ++outer) {
+    if (extents[outer] > 1 && (!even || units.block()[outer] > 1)) {
       return 0;
     }
-    run *= units.block()[axis];
   }
-  return run;
+  return run * units.block()[axis];
 }
 
 template <class Space>

@@ -159,6 +159,20 @@ class pack_quantized_tensor {
     }
   }
 
+  pack_quantized_tensor(const pack_quantized_tensor&) = default;
+  pack_quantized_tensor(pack_quantized_tensor&&) noexcept = default;
+  // By value, so that a copy that cannot be allocated changes nothing.
+  pack_quantized_tensor& operator=(pack_quantized_tensor other) noexcept {
+    std::swap(units_, other.units_);
+    std::swap(dtype_, other.dtype_);
+    std::swap(scheme_, other.scheme_);
+    std::swap(words_, other.words_);
+    std::swap(scales_, other.scales_);
+    std::swap(zero_points_, other.zero_points_);
+    return *this;
+  }
+  ~pack_quantized_tensor() = default;
+
   [[nodiscard]] const pack_quantized_scheme& scheme() const { return scheme_; }
   [[nodiscard]] Space space() const { return words_.space(); }
 

@@ -26,7 +26,7 @@ struct take_root {
   float* norms;
 
   SECATEUR_HD void operator()(std::int64_t i) const {
-    norms[i] = static_cast<float>(square_root{}(sums[i]));
+    norms[i] = saturate_to_float(square_root{}(sums[i]));
   }
 };
 
@@ -149,7 +149,7 @@ class wanda_accumulator {
   [[nodiscard]] tensor_view<const double, Space> sums() const {
     return {space(), static_cast<const double*>(bytes_.data()), shape{features_}};
   }
-  /// Their square roots.
+  /// Their square roots, up to the largest float.
   [[nodiscard]] tensor_view<const float, Space> norms() const {
     return {space(), reinterpret_cast<const float*>(sums().data() + features_), shape{features_}};
   }
