@@ -1,19 +1,25 @@
 """The code of the documentation runs."""
 
+import copy
+import json
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from nets import conv_net, loss_on, pictures
+from nets import assert_same, conv_net, keep_of, loss_on, pictures
+from torch import nn
+from torch.nn.utils import prune
 
 import secateur
+
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture(scope="module")
 def page():
-    text = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
+    text = (DOCS / "pytorch.md").read_text() + (DOCS / "migrating.md").read_text()
     names = {"secateur": secateur}
     exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
     return names
@@ -40,3 +46,17 @@ def test_the_other_examples(page):
     masks, rounded, codes = page["on_arrays"](w, [np.ones((2, 3)), np.zeros((2, 3))])
     assert [mask.count_kept() for mask in masks] == [6, 0]
     assert ((rounded == 0).mean(), codes.size) == (0.75, 128)
+
+
+def test_each_rule_gives_the_masks_of_the_pytorch_call_beside_it(page):
+    rows = re.findall(r"^\| `(prune\..*)` \| `(.*)` \|$", (DOCS / "migrating.md").read_text(), re.M)
+    assert len(rows) == 6
+    for call, rule in rows:
+        ours = nn.ModuleDict({"conv": nn.Conv2d(6, 8, 3), "fc": nn.Linear(9, 10)})
+        theirs = copy.deepcopy(ours)
+        exec(call, {"prune": prune, "model": theirs})
+        pruner = secateur.Pruner(ours, {"rules": [json.loads(rule)]})
+        pruner.next_round()
+        expected = {name[:-5]: mask.bool() for name, mask in theirs.named_buffers()}
+        assert_same({name: keep_of(pruner)[name] for name in expected}, expected)
+        assert_same(keep_of(page["take_over"](theirs)), expected)
