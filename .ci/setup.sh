@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by tests/run, examples/run, bench/run and .ci/run: installs what is missing, and builds.
+# Sourced by the scripts named run: installs what is missing, and builds.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cores=$(getconf _NPROCESSORS_ONLN)
@@ -65,15 +65,19 @@ build() {
   cmake --build "$root/build/$preset" --parallel "$cores" ${1:+--target "$@"}
 }
 
+# Takes a folder, and the arguments of `micromamba create` for what it should hold.
+need_from_conda_forge() {
+  [ "$(cat "$1/packages.txt" 2>/dev/null)" != "${*:2}" ] || return 0
+  rm -rf "$1"
+  micromamba create -y -q -p "$1" -c conda-forge "${@:2}"
+  echo "${*:2}" >"$1/packages.txt"
+}
+
 # Sets $frameworks to a folder in build/ with DLPack, CCCL and ggml, which is part of llama.cpp. The
 # tests link only two of its libraries, and those need none of its dependencies.
 need_frameworks() {
-  local packages=(dlpack=1.3 cccl=3.2 'llama.cpp=9222=cpu_*')
   frameworks=$root/build/frameworks
-  [ "$(cat "$frameworks/packages.txt" 2>/dev/null)" != "${packages[*]}" ] || return 0
-  rm -rf "$frameworks"
-  micromamba create -y -q --no-deps -p "$frameworks" -c conda-forge "${packages[@]}"
-  echo "${packages[*]}" >"$frameworks/packages.txt"
+  need_from_conda_forge "$frameworks" --no-deps dlpack=1.3 cccl=3.2 'llama.cpp=9222=cpu_*'
 }
 
 # Sets $python to an environment in build/ with the peers and the Python linters. conda-forge's
@@ -102,4 +106,27 @@ fetch() {
   echo "Downloading $1/$2" >&2
   curl --fail --location --retry 2 --no-progress-meter --create-dirs --output "$folder/$2.part" \
     "https://huggingface.co/$1/resolve/main/$2" && mv "$folder/$2.part" "$folder/$2"
+}
+
+# Lets $python import this checkout's Python package, built for the CPU.
+need_package() {
+  need_build_tools
+  need_python
+  echo "Building the Python package" >&2
+  "$python" -m pip install -q --root-user-action=ignore --no-deps --no-build-isolation --upgrade \
+    --target "$root/build/package" -C cmake.define.SECATEUR_ENABLE_CUDA=OFF \
+    -C build-dir="$root/build/package-build" "$root/examples/pytorch"
+  export PYTHONPATH=$root/build/package
+}
+
+# Sets $fashion_mnist to a folder with the four files of the data set, unpacked.
+need_fashion_mnist() {
+  local packed=/usr/share/datasets/fashion-mnist file name
+  need dataset-fashion-mnist $packed/train-images-idx3-ubyte.gz
+  fashion_mnist=$root/build/fashion-mnist
+  mkdir -p "$fashion_mnist"
+  for file in "$packed"/*.gz; do
+    name=$fashion_mnist/$(basename "$file" .gz)
+    [ -f "$name" ] || { gzip -dc "$file" >"$name.part" && mv "$name.part" "$name"; }
+  done
 }

@@ -25,11 +25,13 @@ add_suite(unit unit/executor.cpp unit/numbers.cpp unit/pruning.cpp unit/quantiza
   unit/training.cpp unit/views.cpp)
 
 find_package(nlohmann_json 3.11 REQUIRED)
-add_suite(io io/safetensors.cpp)
+add_suite(io io/limits.cpp io/packed.cpp io/safetensors.cpp)
+target_compile_options(io PRIVATE -O0)
 target_link_libraries(io PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(io PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
-set(model_cases model/constraints.cpp model/ranks.cpp model/resume.cpp model/training.cpp)
+set(model_cases model/constraints.cpp model/ranks.cpp model/resume.cpp model/shrink.cpp
+  model/training.cpp model/wanda.cpp)
 add_library(model_suite OBJECT ${model_cases} model/checkpoints.cpp model/recipes.cpp)
 target_compile_options(model_suite PUBLIC -O0)
 target_link_libraries(model_suite PUBLIC test_support nlohmann_json::nlohmann_json)
@@ -47,12 +49,17 @@ if(SECATEUR_TEST_MPI)
 endif()
 
 if(TARGET secateur_cli)
-  add_suite(cli cli/prune.cpp cli/quantize.cpp cli/recipe.cpp)
+  add_suite(cli cli/pack.cpp cli/prune.cpp cli/quantize.cpp cli/recipe.cpp)
   target_compile_options(cli PRIVATE -O0)
   add_dependencies(cli secateur_cli)
   target_link_libraries(cli PRIVATE nlohmann_json::nlohmann_json)
   target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>"
     SECATEUR_HAS_CUDA=$<BOOL:${SECATEUR_ENABLE_CUDA}>)
+
+  add_subdirectory(../examples/engine engine)
+  target_compile_options(engine PRIVATE -O0)
+  add_test(NAME engine COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/engine/check.py
+    $<TARGET_FILE:engine> $<TARGET_FILE:secateur_cli>)
 endif()
 
 # tests/peers loads this from Python.
@@ -71,8 +78,11 @@ add_library(unmixed_spaces OBJECT build/mixed_spaces.cpp)
 target_include_directories(unmixed_spaces PRIVATE emulator/include .)
 target_link_libraries(unmixed_spaces PRIVATE secateur::secateur)
 
+# For clang-tidy. tests/build/consumers builds it as a user would.
+add_subdirectory(../examples/benchmark_kernel benchmark_kernel EXCLUDE_FROM_ALL)
+
 if(NOT CMAKE_CROSSCOMPILING)
-  foreach(script consumers docs headers)
+  foreach(script consumers docs headers reference)
     add_test(NAME ${script} COMMAND
       ${CMAKE_CURRENT_SOURCE_DIR}/build/${script} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
   endforeach()

@@ -1,7 +1,9 @@
 # A project of its own, as an engine's is. The script `run` configures it.
 cmake_minimum_required(VERSION 3.25)
 project(secateur_engine CXX)
-add_subdirectory(../.. secateur)
+if(NOT TARGET secateur::secateur)
+  add_subdirectory(../.. secateur)
+endif()
 
 add_executable(engine main.cpp allocations.cpp)
 target_link_libraries(engine PRIVATE secateur::secateur)
