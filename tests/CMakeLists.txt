@@ -32,7 +32,8 @@ target_compile_definitions(io PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE
 
 set(model_cases model/constraints.cpp model/ranks.cpp model/resume.cpp model/shrink.cpp
   model/training.cpp model/wanda.cpp)
-add_library(model_suite OBJECT ${model_cases} model/checkpoints.cpp model/recipes.cpp)
+add_library(model_suite OBJECT ${model_cases} model/checkpoints.cpp model/failures.cpp
+  model/recipes.cpp)
 target_compile_options(model_suite PUBLIC -O0)
 target_link_libraries(model_suite PUBLIC test_support nlohmann_json::nlohmann_json)
 target_compile_definitions(model_suite PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")

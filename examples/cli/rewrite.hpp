@@ -123,7 +123,8 @@ class rewrite {
            " may hold the old weights in another format; it was neither copied nor changed");
     }
     for (const auto& link : target.skipped_links()) {
-      note(link.string() + " is a link to a folder or to nothing, and was not copied");
+      note(link.string() +
+           " is a link to a folder, to nothing or out of the model's folder, and was not copied");
     }
   }
 

@@ -4,31 +4,11 @@
 #include <cmath>
 #include <cstdio>
 
+#include <secateur/core/text.hpp>
+
 namespace cli {
 
-std::string printable(std::string_view text) {
-  std::string result;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const auto byte = [&](std::size_t k) {
-      return i + k < text.size() ? static_cast<unsigned char>(text[i + k]) : 0U;
-    };
-    unsigned code = byte(0);
-    if (code == 0xc2 && byte(1) >= 0x80 && byte(1) < 0xa0) {
-      code = byte(1);
-      i += 1;
-    } else if (code == 0xef && byte(1) == 0xbf && byte(2) >= 0xbe) {  // XML forbids these two
-      code = 0xff40 + byte(2);
-      i += 2;
-    } else if (code >= 0x20 && code != 0x7f) {
-      result += text[i];
-      continue;
-    }
-    char escape[16];
-    std::snprintf(escape, sizeof escape, "\\u%04x", code);
-    result += escape;
-  }
-  return result;
-}
+std::string printable(std::string_view text) { return secateur::detail::printable(text); }
 
 std::size_t display_width(std::string_view text) {
   return static_cast<std::size_t>(

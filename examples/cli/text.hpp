@@ -9,7 +9,8 @@
 
 namespace cli {
 
-/// The text with control characters spelled out, so that a name from a file stays text on one line.
+/// The text with control characters, bidirectional marks and bytes that are not UTF-8 spelled out,
+/// so that a name from a file stays text on one line.
 std::string printable(std::string_view text);
 
 /// The number of code points.

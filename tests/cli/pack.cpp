@@ -24,17 +24,18 @@ std::string one_in(std::size_t step, std::size_t count, float zero = 0) {
 /// A tensor for each form, unaligned and in no usual order. Read as 16-bit types, the floats have
 /// zeros in the same runs, and NaNs with payloads.
 std::string mixed_model(float zero = 0) {
-  return safetensors(
-      {{"steps", "[3]", "abc", "I8"},
-       {"z.csr", "[16,256]", one_in(100, 4096, zero)},
-       {"bitmask", "[16,4,8,8]", thinned(4096, [](std::size_t i) { return i % 16 < 3; }, zero)},
-       {"two_of_four", "[64,64]", one_in(2, 4096, zero)},
-       {"dense", "[32,32]", one_in(1, 1024)},
-       {"bf16", "[32,64]", one_in(3, 1024), "BF16"},
-       {"f16.vector", "[2048]", one_in(3, 1024), "F16"},
-       {"f64.rank9", "[2,1,1,1,1,1,1,8,32]", one_in(16, 1024), "F64"},
-       {"empty", "[0,4]", ""},
-       {"scalar", "[]", floats({0})}});
+  return safetensors({{"steps", "[3]", "abc", "I8"},
+                      {"z.csr", "[16,256]", one_in(100, 4096, zero)},
+                      {"bitmask", "[16,4,8,8]",
+                       thinned(
+                           4096, [](std::size_t i) { return i % 16 < 3; }, zero)},
+                      {"two_of_four", "[64,64]", one_in(2, 4096, zero)},
+                      {"dense", "[32,32]", one_in(1, 1024)},
+                      {"bf16", "[32,64]", one_in(3, 1024), "BF16"},
+                      {"f16.vector", "[2048]", one_in(3, 1024), "F16"},
+                      {"f64.rank9", "[2,1,1,1,1,1,1,8,32]", one_in(16, 1024), "F64"},
+                      {"empty", "[0,4]", ""},
+                      {"scalar", "[]", floats({0})}});
 }
 
 std::map<std::string, std::string> forms_in(const nlohmann::json& report) {
@@ -50,8 +51,9 @@ TEST_CASE("pack takes the smallest form for each tensor, and unpack gives the fi
   here.write("in", mixed_model());
   const nlohmann::json report = here.json("pack in packed");
   const std::map<std::string, std::string> expected{
-      {"z.csr", "csr"},    {"bitmask", "bitmask"},    {"two_of_four", "2:4"},   {"dense", "dense"},
-      {"bf16", "bitmask"}, {"f16.vector", "bitmask"}, {"f64.rank9", "bitmask"}, {"scalar", "dense"}};
+      {"z.csr", "csr"},         {"bitmask", "bitmask"}, {"two_of_four", "2:4"},
+      {"dense", "dense"},       {"bf16", "bitmask"},    {"f16.vector", "bitmask"},
+      {"f64.rank9", "bitmask"}, {"scalar", "dense"}};
   CHECK(forms_in(report) == expected);
   CHECK(report["total"]["bytes_after"] == here.read("packed").size());
   CHECK(report["total"]["bytes_saved"] == here.read("in").size() - here.read("packed").size());
@@ -131,7 +133,8 @@ TEST_CASE("quantize --packed unpacks to the file that quantize writes") {
                                 {"conv.weight", "[8,16,5,5]", one_in(10, 3200, -0.0F)},
                                 {"sparse.weight", "[16,512]", one_in(10, 8192)},
                                 {"wide.weight", "[2,2]", raw<double>({1, -1e-9, 0.3, 4}), "F64"}}));
-  here.write("recipe", R"({"rules": [{"quantize": {"bits": 6, "signed": false, "per": "channel:1"}}]})");
+  here.write("recipe",
+             R"({"rules": [{"quantize": {"bits": 6, "signed": false, "per": "channel:1"}}]})");
   for (const std::string options :
        {"--bits 8", "--bits 4 --per group:32 --asymmetric --scale-dtype bf16",
         "--bits 11 --per tensor --asymmetric", "--bits 3 --per group:7 --scale-dtype f16",

@@ -270,6 +270,28 @@ TEST_CASE("inspect counts zeros of either sign, and names stay text everywhere")
   here.refuses("would replace an input", "inspect in --plot in");
 }
 
+TEST_CASE("no command passes a name's control characters on, in a report or in an error") {
+  const shell here;
+  const std::string name = R"(]]>'\"\u001b[2J\u009b\u202e\r\uffff.weight)";
+  here.write("in", safetensors({{name, "[2,2]", floats({1, 2, 3, 4})}}));
+  here.write("bad", safetensors({{name, "[1,1]", floats({NAN})}}));
+  const auto is_plain = [](const std::string& text) {
+    return std::ranges::all_of(text, [](char c) { return c == '\n' || (c >= ' ' && c <= '~'); });
+  };
+  for (const std::string command :
+       {"inspect in --plot p.svg", "prune in out --sparsity 0.5 --masks m",
+        "apply in out --masks m", "quantize in out", "pack out packed", "unpack packed out"}) {
+    CAPTURE(command);
+    CHECK(is_plain(here.ok(command)));
+    const std::string json = here.ok(command + " --json");
+    CHECK(is_plain(json));
+    CHECK(nlohmann::json::accept(json));
+  }
+  CHECK(is_plain(here.read("p.svg")));
+  CHECK(has(here.read("p.svg"), R"(]]&gt;'"\u001b[2J\u009b\u202e\u000d\uffff.weight</text>)"));
+  here.refuses(R"(\u001b[2J\u009b\u202e\u000d)", "prune bad out --sparsity 0.5");
+}
+
 TEST_CASE("a device that cannot be used is refused by name") {
   const shell here;
   here.write("in", safetensors({{"w", "[1,2]", floats({1, 2})}}));

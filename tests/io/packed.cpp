@@ -329,6 +329,11 @@ TEST_CASE("a model folder gets pack-quantized weights in the place of its own") 
   CHECK(config["config_groups"]["group_0"]["targets"].dump() == R"(["a"])");
   CHECK(config["config_groups"]["group_0"]["weights"]["group_size"] == 4);
   CHECK(config["ignore"].dump() == R"(["b","lm_head"])");
+
+  std::filesystem::rename(here / "in/config.json", here / "private.json");
+  std::filesystem::create_symlink("../private.json", here / "in/config.json");
+  CHECK_ERROR("a link leads out of it",
+              sec::io::compressed_tensors_writer(batch, source, here / "other"));
 }
 
 }  // namespace

@@ -152,6 +152,79 @@ TEST_CASE("an index is checked against its shards, and cannot leave its folder")
   CHECK_ERROR("not valid JSON", open_index("{"));
 }
 
+TEST_CASE("no link takes an index out of its folder, except as in a download cache") {
+  const folder here;
+  const std::string shard = safetensors({{"a", "[1]", "1234"}});
+  for (const char* name : {"snapshots/main/sub/own", "snapshots/main/.hidden", "blobs/1", "secret",
+                           "snapshots/main2/1"}) {
+    here.write(name, shard);
+  }
+  const char* const links[][2] = {{"inside", "sub/own"},    {"cached", "../../blobs/1"},
+                                  {"out", "../../secret"},  {"near", "../main2/1"},
+                                  {"twice", "out"},         {"above", "../.."},
+                                  {"store", "../../blobs"}, {"loop", "loop"}};
+  for (const auto& [name, target] : links) {
+    std::filesystem::create_symlink(target, here / "snapshots/main" / name);
+  }
+  std::filesystem::create_directory_symlink("snapshots/main", here / "latest");
+  const auto open_shard = [&](const std::string& name) {
+    here.write("latest/i.json", R"({"weight_map": {"a": ")" + name + "\"}}");
+    return io::safetensors_model(here / "latest/i.json");
+  };
+  for (const char* name : {"sub/own", "./sub//own", "inside", "cached"}) {
+    CHECK(open_shard(name).tensors().size() == 1);
+  }
+  for (const char* name : {"out", "near", "twice", "above/secret", "store/1"}) {
+    CHECK_ERROR("a link leads out of it", open_shard(name));
+  }
+  for (const char* name : {"", ".", "../../secret", ".hidden", R"(inside\u0000)"}) {
+    CHECK_ERROR("inside the model's folder", open_shard(name));
+  }
+  CHECK_ERROR("symbolic links", open_shard("loop"));
+}
+
+TEST_CASE("a model is written again without reading or writing through links that lead out") {
+  const folder here;
+  here.write("secret", "key");
+  here.write("blobs/1", safetensors({{"a", "[1]", "1234"}}));
+  here.write("blobs/2", R"({"weight_map": {"a": "sub/shard"}})");
+  here.write("blobs/3", "{}");
+  here.write("snapshots/main/words/list", "");
+  std::filesystem::create_directory(here / "snapshots/main/sub");
+  const char* const links[][2] = {{"sub/shard", "../../../blobs/1"},
+                                  {"model.safetensors.index.json", "../../blobs/2"},
+                                  {"config.json", "../../blobs/3"},
+                                  {"notes", "../../secret"}};
+  for (const auto& [name, target] : links) {
+    std::filesystem::create_symlink(target, here / "snapshots/main" / name);
+  }
+  const io::safetensors_model model(here / "snapshots/main");
+  const auto write = [&](const std::string& target) {
+    io::file_batch batch;
+    io::model_writer writer(batch, model, here / target);
+    writer.finish();
+    batch.commit();
+    return writer.skipped_links();
+  };
+  CHECK(write("copy") == std::vector<std::filesystem::path>{"notes"});
+  CHECK(here.read("copy/config.json") == "{}");
+  CHECK(here.read("copy/sub/shard") == here.read("blobs/1"));
+  CHECK_FALSE(std::filesystem::exists(here / "copy/notes"));
+  for (const std::string name : {"sub", "words"}) {
+    std::filesystem::create_directory(here / name);
+    std::filesystem::create_directory_symlink("../blobs", here / name / name);
+    const auto before = here.snapshot();
+    CHECK_ERROR("a link leads out of the folder", write(name));
+    CHECK((here.snapshot() == before));
+  }
+}
+
+TEST_CASE("a message is one line of text, whatever names and paths it quotes") {
+  CHECK_ERROR(R"(tensor "\u001b]0;\u0007\u009b\u202e\u000a" has no dtype)",
+              open(with_header(R"({"\u001b]0;\u0007\u009b\u202e\n": {}})")));
+  CHECK_ERROR("caf\u00e9\\xff\\u000d", io::safetensors_file("caf\u00e9\xff\r"));
+}
+
 TEST_CASE("a batch that fails at its last rename puts back the files before it") {
   const folder here;
   here.write("old", "before");

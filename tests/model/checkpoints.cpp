@@ -79,6 +79,35 @@ TEST_CASE("a changed byte, a cut or a newer version is refused by the file's nam
   CHECK_ERROR("holds no checkpoint", io::checkpoint(here / "bad"));
 }
 
+TEST_CASE("a forged checkpoint is refused before its numbers overflow or claim memory") {
+  const folder here;
+  save_example(here / "good");
+  const io::safetensors_file good(here / "good");
+  const auto load_with = [&](const std::map<std::string, nlohmann::json>& changes) {
+    io::metadata text = good.metadata();
+    auto state = nlohmann::json::parse(text.at(sec::detail::pruner_key));
+    for (const auto& [place, value] : changes) {
+      state.at(nlohmann::json::json_pointer(place)) = value;
+    }
+    text[sec::detail::pruner_key] = state.dump();
+    const std::string bytes =
+        io::safetensors_bytes(good.tensors(), sec::detail::sealed(good.tensors(), text));
+    return io::checkpoint(io::safetensors_file::from_bytes(bytes)).load_pruner();
+  };
+  const auto wide = nlohmann::json::array({std::int64_t{3} << 55, 8});
+  CHECK(load_with({}).steps() == 4);
+  CHECK_ERROR("but must have 2 for each of", load_with({{"/tensors/2/shape", wide}}));
+  CHECK_ERROR("more than 2^60 elements",
+              load_with({{"/tensors/1/shape", wide}, {"/tensors/2/shape", wide}}));
+  CHECK_ERROR("but must have 32768 for each of",
+              load_with({{"/recipe/rules/0/quantize_activations/bins", 16384}}));
+  CHECK_ERROR(R"(has tensor "conv" twice)", load_with({{"/tensors/1/name", "conv"}}));
+  for (const std::string entry : {"taylor~1fc", "weights~1fc"}) {
+    CHECK_ERROR("a count from 0 to 2^56",
+                load_with({{"/counts/" + entry + "/batches", INT64_MAX}}));
+  }
+}
+
 TEST_CASE("a checkpoint that does not fit the model is refused by name, and nothing changes") {
   const folder here;
   save_example(here / "f");

@@ -83,7 +83,7 @@ TEST_CASE("a rule that is wrong is an error that names it and the cause") {
       {R"({"sparsity": 0.5, "names": "steps"})", "is not floating"},
       {R"({"sparsity": 0.5, "kinds": "embedding"})", "rule 1: it matches no floating tensor"},
       {R"({"sparsity": 0.5, "kinds": "conv"})", "must be one of other, linear, convolution"},
-      {R"({"sparsity": 0.5, "by": "wanda"})", "there is no criterion \"wanda\""},
+      {R"({"sparsity": 0.5, "by": "magic"})", "there is no criterion \"magic\""},
       {R"({"sparsity": 0.5, "unit": "channel"})", "level ranks single elements"},
       {R"({"sparsity": 0.5, "by": "l1", "unit": "block:2x"})", R"("unit" is "block:2x")"},
       {R"({"sparsity": 0.5, "by": "fpgm", "unit": "group:2"})", "fpgm ranks channels"},
@@ -152,6 +152,79 @@ TEST_CASE("a recipe as people save it reads as the clean one does, and its JSON 
     "couplings": [{"names": ["a", "c*"]}],
     "layers": [{"names": ["up"], "kind": "transposed_convolution", "groups": 2}]})");
   CHECK(nlohmann::json::parse(normal(full.dump())) == full);
+}
+
+TEST_CASE("a recipe reads the same under any line ending, comment or trailing comma") {
+  const auto saved = [](const std::string& start, const std::string& line_end) {
+    std::string text = start;
+    for (const char* line : {"{", R"("rules": [)", "\t{", R"("names": "a#//*",)",
+                             R"("sparsity": "50%",)", "},", "],", "}"}) {
+      text += line + line_end;
+    }
+    return text;
+  };
+  const std::string clean = sec::io::recipe_json(
+      sec::io::parse_recipe(R"({"rules": [{"names": ["a#//*"], "sparsity": 0.5}]})"));
+  for (const char* start : {"", "\xef\xbb\xbf"}) {
+    for (const char* line_end : {"\n", "\r\n", "\r", " // \"\r\n", " # }\r", "/* , */\n"}) {
+      std::string text = saved(start, line_end);
+      CHECK(sec::io::recipe_json(sec::io::parse_recipe(text)) == clean);
+      text.replace(text.find("50%"), 2, "500");
+      CHECK_ERROR(R"(line 5: rule 1: "sparsity" is "500%")", sec::io::parse_recipe(text));
+    }
+  }
+}
+
+TEST_CASE("a recipe that cannot be read as its author meant is refused with the cause and line") {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"("sparsity": 50%)", R"(a percentage goes in quotes, as "50%")"},
+      {R"("sparsity": 50)", R"("sparsity" is 50 but must be a share)"},
+      {R"("sparsity": "0,5")", R"("sparsity" is "0,5" but must be a share)"},
+      {R"("sparsity": 0,5)", "expected a key in double quotes, but found 5"},
+      {R"("sparsity": .5)", "expected a value, but found .5"},
+      {R"("sparsity": NaN)", "expected a value, but found NaN"},
+      {R"("sparsity": 1e999)", "the number 1e999 is out of range"},
+      {R"("exclude": True)", "expected a value, but found True"},
+      {R"("exclude": "yes")", R"("exclude" is "yes" but must be)"},
+      {"sparsity: 0.5", "expected a key in double quotes, but found sparsity"},
+      {"'sparsity': 0.5", "only the straight double quote"},
+      {"\u201csparsity\u201d: 0.5", "only the straight double quote"},
+      {"\"sparsity\":\u00a0 0.5", "it starts with a no-break space"},
+      {R"("sparsity": 0.5 "by": "l1")", "expected ',' or '}'"},
+      {R"("sparsity": 0.5, "sparsity": 0.6)", "is given twice"},
+      {R"("Sparsity": 0.5)", R"(the key "Sparsity" is unknown)"},
+      {R"("sparsity": 0.5, "by": "L1")", R"(there is no criterion "L1")"},
+      {R"("names": "layers\.0")", "a backslash is written"},
+      {R"("names": "fc)", "lacks its closing"},
+      {"\"names\": \"caf\xe9\"", R"(the byte \xe9 is not UTF-8)"},
+      {"/* half", "a comment starts and never ends"}};
+  for (const auto& one : cases) {
+    const std::string text = std::string("{\"rules\": [\r\n{\r\n") + one.first + "\r\n}]}";
+    CHECK_ERROR(one.second, sec::io::parse_recipe(text));
+    CHECK_ERROR("line 3: ", sec::io::parse_recipe(text));
+  }
+  for (const char* start : {"\xff\xfe", "\xfe\xff", ""}) {
+    CHECK_ERROR("save it as UTF-8", sec::io::parse_recipe(start + std::string("{\0}\0", 4)));
+  }
+  CHECK_ERROR("line 1: expected a value, but the text ends", sec::io::parse_recipe(""));
+  CHECK_ERROR("the limit of a recipe is",
+              sec::io::parse_recipe(std::string(sec::io::max_recipe_bytes + 1, ' ')));
+}
+
+TEST_CASE("multiples and groups whose common multiple overflows are refused") {
+  const std::int64_t wide = (std::int64_t{1} << 58) - 1;
+  std::vector<sec::tensor_plan> tensors;
+  sec::recipe given;
+  for (const std::string name : {"a", "b"}) {
+    sec::tensor_plan& one = tensors.emplace_back();
+    one.name = name;
+    one.shape = one.local_shape = sec::shape{wide, 1};
+    one.owner = tensors.size() - 1;
+    given.rules.push_back(rule_of(sec::sparsity{0.5}, "l1", {name}));
+    given.rules.back().multiple_of = wide - std::ssize(tensors);
+  }
+  given.couplings.push_back({{"a", "b"}});
+  CHECK_ERROR("multiple", sec::detail::plan(given, tensors));
 }
 
 TEST_CASE("rules with the same global budget rank together unless their pools differ") {

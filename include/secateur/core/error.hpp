@@ -11,17 +11,19 @@
 #include <type_traits>
 #include <utility>
 
-#include "secateur/core/config.hpp"
+#include "secateur/core/text.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
-/// Misuse or bad data. The message starts with "secateur: " and gives the values at fault.
+/// Misuse or bad data. The message starts with "secateur: " and gives the values at fault. It is
+/// one line of UTF-8 that is safe to print, whatever names from a file it quotes.
 ///
 /// Without exceptions the message goes to the function that the macro SECATEUR_ERROR_HANDLER names,
 /// which takes a `const char*` and must not return. The default prints it and aborts.
 class error : public std::runtime_error {
  public:
-  explicit error(const std::string& cause) : std::runtime_error("secateur: " + cause) {}
+  explicit error(const std::string& cause)
+      : std::runtime_error("secateur: " + detail::printable(cause)) {}
 
   /// The message without its prefix, for callers that add context of their own.
   [[nodiscard]] std::string_view cause() const noexcept {

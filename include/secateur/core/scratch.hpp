@@ -71,5 +71,13 @@ class scratch_stack {
   int depth_ = 0;
 };
 
+/// While it lives, a call writes nothing that a failure must leave as it was, so the executor may
+/// give up. At other times it finishes the work that it can.
+template <class Executor>
+class interruptible {
+ public:
+  explicit interruptible(Executor& /*ex*/) {}
+};
+
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE

@@ -21,6 +21,8 @@ struct cpu_options {
   instruction_set instructions = best_instruction_set();
   /// The host's own pool, in place of threads of the executor's. It must call `task(i)` once for
   /// each i in [0, count), in any order and on any threads, and return when all have returned.
+  /// It may throw once no task is running. A selection then passes the exception on, and changes
+  /// nothing; other work, which could be left half done, is finished by the calling thread.
   std::function<void(int count, cpu_task task)> pool = {};
   /// Where scratch comes from; null means new and delete. It must outlive the executor.
   std::pmr::memory_resource* memory = nullptr;
@@ -49,6 +51,7 @@ struct cpu_state {
   cpu_options options;
   cpu_tuning tuning;
   std::int64_t fallbacks = 0;  ///< Selections that the sample did not settle.
+  bool is_interruptible = false;
   scratch_stack scratch;
   thread_pool pool;
 };
@@ -105,6 +108,20 @@ inline constexpr bool is_executor<cpu> = true;
 
 struct cpu_access {
   static cpu_state& state(cpu& ex) { return *ex.state_; }
+};
+
+template <>
+class interruptible<cpu> {
+ public:
+  explicit interruptible(cpu& ex)
+      : flag_(cpu_access::state(ex).is_interruptible), before_(std::exchange(flag_, true)) {}
+  interruptible(const interruptible&) = delete;
+  interruptible& operator=(const interruptible&) = delete;
+  ~interruptible() { flag_ = before_; }
+
+ private:
+  bool& flag_;
+  bool before_;
 };
 
 }  // namespace detail

@@ -60,6 +60,22 @@ struct work_split {
 using range_function = void (*)(const void* body, int worker, std::int64_t first,
                                 std::int64_t last);
 
+/// Any one call of `task` takes all the work that is left.
+inline void run_on_lent_pool(cpu_state& state, int count, cpu_task task) {
+#if defined(__cpp_exceptions) || defined(_CPPUNWIND)
+  try {
+    state.options.pool(count, task);
+  } catch (...) {
+    if (state.is_interruptible) {
+      throw;
+    }
+    task(0);
+  }
+#else
+  state.options.pool(count, task);
+#endif
+}
+
 inline void run_ranges(cpu& ex, const work_split& work, const void* body, range_function call) {
   std::atomic<std::int64_t> next = 0;
   // Long ranges first, as each start breaks a prefetch stream; short ones even out the finish.
@@ -91,7 +107,7 @@ inline void run_ranges(cpu& ex, const work_split& work, const void* body, range_
 #endif
   cpu_state& state = cpu_access::state(ex);
   if (state.options.pool) {
-    state.options.pool(work.workers, cpu_task(&task));
+    run_on_lent_pool(state, work.workers, cpu_task(&task));
   } else {
     state.pool.run(work.workers, cpu_task(&task));
   }

@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -27,9 +29,18 @@ inline const io::stored_tensor& entry_at(const io::safetensors_file& file,
                                          const std::string& name) {
   const io::stored_tensor* const found = file.find(name);
   if (found == nullptr) {
-    fail("the entry \"", name, "\" is missing");
+    fail("the entry ", in_quotes(name), " is missing");
   }
   return *found;
+}
+
+/// Leaves so much room that counting on, or merging, cannot overflow.
+inline std::int64_t read_count(json_fields fields, const char* key) {
+  const auto count = fields.need<std::int64_t>(key);
+  if (count < 0 || count > std::int64_t{1} << 56) {
+    json_fields::refuse(key, count, "a count from 0 to 2^56");
+  }
+  return count;
 }
 
 template <class Layer>
@@ -119,6 +130,8 @@ class pruner_reader {
 
   std::vector<tensor_plan> tensors() {
     std::vector<tensor_plan> result;
+    std::set<std::string> names;
+    std::int64_t elements = 0;
     for (const nlohmann::json* item : fields_.list("tensors")) {
       json_fields fields(*item);
       tensor_plan& tensor = result.emplace_back();
@@ -129,6 +142,13 @@ class pruner_reader {
       }
       tensor.shape = fields.at("shape").get<std::vector<std::uint64_t>>();
       tensor.local_shape = tensor.shape;
+      elements += tensor.shape.size();
+      if (elements > std::int64_t{1} << 60) {
+        fail("the pruner's tensors have more than 2^60 elements");
+      }
+      if (!names.insert(tensor.name).second) {
+        fail("the pruner has ", named(tensor.name), " twice");
+      }
       tensor.is_floating = fields.need<bool>("floating");
       tensor.owner = fields.need<std::size_t>("owner");
       if (tensor.owner >= result.size() || result[tensor.owner].owner != tensor.owner ||
@@ -158,15 +178,17 @@ class pruner_reader {
       require_same_shape(named(tensor.name).c_str(), tensor.shape, "its mask", bits.shape());
       states[t].bits.emplace(ex_, bits);
       if (const std::string name = "taylor/" + tensor.name; file_.find(name) != nullptr) {
+        require_rows(name, planned->units(t).grid().size());
         states[t]
             .sums.emplace(ex_, tensor.shape, *tensor.pruned_in, form_of(planned->rule_of(t).by))
-            .restore(ex_, entry_at(file_, name).view(), counts(name).need<std::int64_t>("batches"));
+            .restore(ex_, entry_at(file_, name).view(), read_count(counts(name), "batches"));
       }
       if (const std::string name = "wanda/" + tensor.name;
           planned->rule_of(t).by.is_wanda() && file_.find(name) != nullptr) {
+        require_rows(name, tensor.shape[planned->input_axis(t)]);
         states[t]
             .inputs.emplace(ex_, tensor.shape[planned->input_axis(t)])
-            .restore(ex_, entry_at(file_, name).view(), counts(name).need<std::int64_t>("batches"));
+            .restore(ex_, entry_at(file_, name).view(), read_count(counts(name), "batches"));
       }
     }
     pruner_state state{planned, std::move(states), host{}, step, nullptr};
@@ -185,7 +207,7 @@ class pruner_reader {
 
  private:
   json_fields counts(const std::string& name) {
-    return json_fields(json_fields(fields_.at("counts")).at(name.c_str()));
+    return json_fields(json_fields(fields_.at("counts")).at(name));
   }
 
   /// A copy, since a file's tensors may have any alignment.
@@ -193,7 +215,7 @@ class pruner_reader {
   tensor_view<const T> values(const std::string& name) {
     const any_tensor stored = entry_at(file_, name).tensor();
     if (stored.type() != storage_type_of<T>) {
-      fail("the entry \"", name, "\" is ", stored.type(), ", not ", storage_type_of<T>);
+      fail("the entry ", in_quotes(name), " is ", stored.type(), ", not ", storage_type_of<T>);
     }
     copies_.push_back(host_destination::copy_of(stored.data(), bytes_in(stored)));
     return {static_cast<const T*>(copies_.back().data()), stored.shape()};
@@ -204,8 +226,8 @@ class pruner_reader {
     const observer_state<host> seen{values<float>(prefix + "ranges/" + name),
                                     values<float>(prefix + "chosen_ranges/" + name),
                                     values<std::int64_t>(prefix + "counts/" + name),
-                                    numbers.need<std::int64_t>("batches"),
-                                    numbers.need<std::int64_t>("non_finite"),
+                                    read_count(numbers, "batches"),
+                                    read_count(numbers, "non_finite"),
                                     !numbers.need<bool>("observing")};
     any.set_quantizing(numbers.need<bool>("quantizing"));
     any.visit([&](auto& state) {
@@ -230,7 +252,42 @@ class pruner_reader {
                : quant_params<host>(ex_, grid, by, extents, scales, nvfp4_scale{outer[0]});
   }
 
+  /// A shape costs a file nothing to state, so memory is taken only for values that it holds.
+  void require_rows(const std::string& name, std::int64_t rows, std::int64_t each = 1) const {
+    const std::int64_t size = entry_at(file_, name).size();
+    if (size / each != rows) {
+      fail("the entry ", in_quotes(name), " has ", size, " values, but must have ", each,
+           " for each of ", rows, " units");
+    }
+  }
+
+  void require_saved(const std::string& prefix, const std::string& name, const quantization& how,
+                     const unit& by, const shape& extents) const {
+    const std::int64_t units = unit_layout(by, extents).count();
+    require_rows(prefix + "ranges/" + name, units, 2);
+    const auto require_bins = [&]<class Policy>(const Policy& policy) {
+      if constexpr (!range_policy<Policy>) {
+        if (by.spans_tensor()) {
+          require_rows(prefix + "counts/" + name, units, std::int64_t{2} * policy.bins);
+        }
+      }
+    };
+    std::visit(require_bins, how.observer.value_or(min_max{}));
+  }
+
   tensor_states<host> quantizers(const std::string& prefix, const plan& planned) {
+    for (std::size_t t = 0; t < planned.tensors.size(); ++t) {
+      const tensor_plan& tensor = planned.tensors[t];
+      const rule& own = planned.rule_of(t);
+      if (tensor.owner == t && tensor.scaled_in && own.quantize) {
+        require_saved(prefix + "weights/", tensor.name, *own.quantize, *tensor.scaled_in,
+                      tensor.shape);
+      }
+      if (own.quantize_activations) {
+        require_saved(prefix + "activations/", tensor.name, *own.quantize_activations,
+                      whole_tensor{}, {});
+      }
+    }
     tensor_states<host> states = new_quantizers(ex_, planned);
     for (std::size_t t = 0; t < states.size(); ++t) {
       const std::string& name = planned.tensors[t].name;

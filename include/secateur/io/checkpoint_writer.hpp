@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <filesystem>
+#include <iterator>
 #include <memory>
 #include <string>
 #include <utility>
@@ -153,8 +155,11 @@ struct checkpoint_content {
   }
 
   void append(checkpoint_content&& other) {
-    tensors.insert(tensors.end(), other.tensors.begin(), other.tensors.end());
-    kept.insert(kept.end(), other.kept.begin(), other.kept.end());
+    // Room first, so that a failed allocation adds nothing.
+    tensors.reserve(tensors.size() + other.tensors.size());
+    kept.reserve(kept.size() + other.kept.size());
+    std::move(other.tensors.begin(), other.tensors.end(), std::back_inserter(tensors));
+    std::move(other.kept.begin(), other.kept.end(), std::back_inserter(kept));
     text.merge(other.text);
   }
 
@@ -188,8 +193,10 @@ class checkpoint_writer {
       const auto& copy = more.keep(detail::capture_part<Executor>{ex, true}(part));
       return detail::shaped_like(part.values, host{}, std::get<0>(copy).data());
     });
+    nlohmann::ordered_json longer = model_;
+    longer.insert(longer.end(), list.begin(), list.end());
     content_.append(std::move(more));
-    model_.insert(model_.end(), list.begin(), list.end());
+    model_.swap(longer);
     return *this;
   }
 
@@ -249,6 +256,12 @@ class checkpoint_writer {
   [[nodiscard]] metadata text() const {
     metadata all = content_.text;
     all[detail::model_key] = detail::json_text(model_);
+    // What could not be read again is not written.
+    for (const char* key : {detail::model_key, detail::pruner_key}) {
+      if (const auto found = all.find(key); found != all.end()) {
+        detail::check_json(found->second);
+      }
+    }
     return detail::sealed(content_.tensors, std::move(all));
   }
 

@@ -93,6 +93,7 @@ class model_config {
            " must get an entry");
     }
     const std::string where = (model.entry().parent_path() / model_config_name).string();
+    model_bounds(model.entry()).require_readable(model_config_name);
     text_ = without_byte_order_mark(mapped_file(where).text());
     json_cursor json(text_);
     std::string type;

@@ -8,6 +8,7 @@
 #include <random>
 #include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "secateur/io/mapped_file.hpp"
@@ -119,13 +120,13 @@ class file_batch {
     one.name_ = target;
     one.target_ = entry;
     one.replaces_ = exists;
-    const std::filesystem::path staged = detail::temporary_name(entry);
+    std::filesystem::path staged = detail::temporary_name(entry);
     one.handle_ =
         detail::descriptor(::open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
     if (one.handle_.get() < 0) {
       detail::fail_on_file("write", target);
     }
-    one.staged_ = staged;
+    one.staged_ = std::move(staged);
     if (exists) {
       ::fchmod(one.handle_.get(), old.st_mode & 0777U);  // some file systems have no modes
     }
@@ -192,10 +193,12 @@ class file_batch {
     for (const std::filesystem::path& part : folder) {
       so_far /= part;
       if (::access(so_far.c_str(), F_OK) != 0) {
+        new_folders_.push_back(so_far);  // first, so that no failure leaves the folder unlisted
         if (::mkdir(so_far.c_str(), 0777) != 0) {
-          detail::fail_on_file("create", so_far);
+          const int code = errno;
+          new_folders_.pop_back();
+          detail::fail_on_file("create", so_far, code);
         }
-        new_folders_.push_back(so_far);
       }
     }
   }

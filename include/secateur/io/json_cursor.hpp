@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -116,8 +117,9 @@ class json_cursor {
     }
     items([&] {
       const std::string_view digits = peek() == json_kind::word ? word() : "";
-      const char* const last = digits.data() + digits.size();
-      const auto [end, code] = std::from_chars(digits.data(), last, values.emplace_back());
+      const char* const first = std::to_address(digits.begin());
+      const char* const last = std::to_address(digits.end());
+      const auto [end, code] = std::from_chars(first, last, values.emplace_back());
       if (code != std::errc{} || end != last || values.size() > most) {
         refuse();
       }
@@ -165,9 +167,10 @@ class json_cursor {
     const bool is_quote = code == '\'' || (code >= 0x2018 && code <= 0x201f);
     malformed("expected ", wanted, ", but found ",
               printable(rest.substr(0, rest.find_first_of("\r\n")), 16),
-              is_quote      ? R"( (only the straight double quote " makes text))"
-              : code == '%' ? R"( (a percentage goes in quotes, as "50%"))"
-                            : "");
+              is_quote       ? R"( (only the straight double quote " makes text))"
+              : code == '%'  ? R"( (a percentage goes in quotes, as "50%"))"
+              : code == 0xa0 ? " (it starts with a no-break space)"
+                             : "");
   }
 
   /// The first character after spaces and comments, or NUL.

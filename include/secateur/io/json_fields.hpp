@@ -61,31 +61,67 @@ inline void read_json(json_cursor& cursor, nlohmann::json& value) {
   }
 }
 
-/// JSON as people write it, within the limits. A key that an object has twice is an error, since
-/// one would be lost.
-inline nlohmann::json parse_json(std::string_view text) {
-  if (text.substr(0, 4).find('\0') != std::string_view::npos) {
-    fail("it is not JSON in UTF-8: it has NUL bytes, as UTF-16 does");
-  }
-  text = without_byte_order_mark(text);
-  // A first pass, which keeps nothing, finds whether the values would fit in memory.
-  json_cursor cursor(text, json_dialect::by_hand);
-  cursor.skip();
-  cursor.finish();
-  if (cursor.skipped() > io::max_json_values) {
-    fail("the JSON has more values than the limit of ", io::max_json_values);
-  }
-  nlohmann::json value;
-  if (cursor.ok()) {
-    cursor = json_cursor(text, json_dialect::by_hand);
-    read_json(cursor, value);
-  }
+inline void raise_fault_of(const json_cursor& cursor, std::string_view text) {
   if (!cursor.ok()) {
     fail(cursor.is_malformed() ? "it is not JSON in UTF-8: parse error at line " : "line ",
          line_at(text, cursor.offset()), ": ", cursor.fault());
   }
+}
+
+/// Fails unless the text is JSON within the limits. It keeps nothing.
+inline void check_json(std::string_view text) {
+  json_cursor cursor(text, json_dialect::by_hand);
+  cursor.skip();
+  cursor.finish();
+  raise_fault_of(cursor, text);
+  if (cursor.skipped() > io::max_json_values) {
+    fail("the JSON has more values than the limit of ", io::max_json_values);
+  }
+}
+
+/// JSON as people write it. A key that an object has twice is an error, since one would be lost.
+inline nlohmann::json parse_json(std::string_view text) {
+  if (text.substr(0, 4).find('\0') != std::string_view::npos) {
+    fail("it is not JSON in UTF-8: it has NUL bytes, as UTF-16 does; save it as UTF-8");
+  }
+  text = without_byte_order_mark(text);
+  check_json(text);
+  json_cursor cursor(text, json_dialect::by_hand);
+  nlohmann::json value;
+  read_json(cursor, value);
+  raise_fault_of(cursor, text);
   return value;
 }
+
+/// Stops the cursor at `wanted`, which is within the `value` that was parsed from its text.
+inline void seek_value(json_cursor& cursor, const nlohmann::json& value,
+                       const nlohmann::json* wanted) {
+  const json_kind kind = cursor.peek();
+  if (&value == wanted) {
+    cursor.stop("found");
+  } else if (kind == json_kind::object) {
+    cursor.members([&](const std::string& key) { seek_value(cursor, value.at(key), wanted); });
+  } else if (kind == json_kind::list) {
+    std::size_t item = 0;
+    cursor.items([&] { seek_value(cursor, value.at(item++), wanted); });
+  } else {
+    cursor.skip();
+  }
+}
+
+/// The line at which a part of `parse_json(text)` starts.
+inline std::size_t line_of(std::string_view text, const nlohmann::json& whole,
+                           const nlohmann::json* part) {
+  text = without_byte_order_mark(text);
+  json_cursor cursor(text, json_dialect::by_hand);
+  seek_value(cursor, whole, part);
+  return line_at(text, cursor.offset());
+}
+
+/// The value that was being read last, which an error is then about.
+struct json_focus {
+  const nlohmann::json* value = nullptr;
+};
 
 inline bool is_counts(const nlohmann::json& value) {
   return value.is_array() &&
@@ -100,46 +136,62 @@ inline std::string json_text(const nlohmann::ordered_json& value, int indent = -
 /// Reads the fields of one object by name, and refuses those that nothing asked for.
 class json_fields {
  public:
-  explicit json_fields(const nlohmann::json& object) : object_(object) {
+  explicit json_fields(const nlohmann::json& object, json_focus* focus = nullptr)
+      : object_(object), focus_(focus) {
+    look_at(object);
     if (!object.is_object()) {
       fail("it must be an object, not ", shown(object));
     }
   }
 
+  /// The fields of an object within this one.
+  [[nodiscard]] json_fields inner(const nlohmann::json& object) const {
+    return json_fields(object, focus_);
+  }
+
+  /// Moves the focus, as each reading of a field does.
+  void look_at(const nlohmann::json& value) const {
+    if (focus_ != nullptr) {
+      focus_->value = &value;
+    }
+  }
+  void look_at_whole() const { look_at(object_); }
+
   /// Null if the field is missing or null.
-  const nlohmann::json* find(const char* key) {
+  const nlohmann::json* find(std::string_view key) {
     if (std::find(known_.begin(), known_.end(), key) == known_.end()) {
       known_.emplace_back(key);
     }
     const auto found = object_.find(key);
+    look_at(found == object_.end() ? object_ : *found);
     return found == object_.end() || found->is_null() ? nullptr : &*found;
   }
 
-  [[nodiscard]] bool has(const char* key) const { return object_.contains(key); }
+  [[nodiscard]] bool has(std::string_view key) const { return object_.contains(key); }
 
-  const nlohmann::json& at(const char* key) {
+  const nlohmann::json& at(std::string_view key) {
     const nlohmann::json* const found = find(key);
     if (found == nullptr) {
-      fail("\"", key, "\" is missing");
+      fail(in_quotes(key), " is missing");
     }
     return *found;
   }
 
   /// A bool, an integer, a double or a string.
   template <class T>
-  std::optional<T> get(const char* key) {
+  std::optional<T> get(std::string_view key) {
     return find(key) != nullptr ? std::optional(as<T>(key, at(key))) : std::nullopt;
   }
   template <class T>
-  T need(const char* key) {
+  T need(std::string_view key) {
     return as<T>(key, at(key));
   }
   template <class T>
-  void read(const char* key, T& value) {
+  void read(std::string_view key, T& value) {
     value = get<T>(key).value_or(value);
   }
 
-  std::optional<double> share(const char* key) {
+  std::optional<double> share(std::string_view key) {
     const nlohmann::json* const found = find(key);
     if (found == nullptr) {
       return {};
@@ -153,7 +205,7 @@ class json_fields {
   }
 
   /// The items of a list. Anything else stands for a list of itself.
-  std::vector<const nlohmann::json*> list(const char* key) {
+  std::vector<const nlohmann::json*> list(std::string_view key) {
     std::vector<const nlohmann::json*> items;
     if (const nlohmann::json* const found = find(key); found != nullptr && found->is_array()) {
       for (const nlohmann::json& item : *found) {
@@ -166,7 +218,7 @@ class json_fields {
   }
 
   /// The position of the value among some names.
-  static std::size_t among(const char* key, const nlohmann::json& value,
+  static std::size_t among(std::string_view key, const nlohmann::json& value,
                            const std::vector<std::string>& names) {
     const auto found = std::find(names.begin(), names.end(), as<std::string>(key, value));
     if (found == names.end()) {
@@ -177,7 +229,7 @@ class json_fields {
 
   /// A value of an enumeration that ends at `last`, by its `to_string`.
   template <class Enum>
-  static Enum as_choice(const char* key, const nlohmann::json& value, Enum last) {
+  static Enum as_choice(std::string_view key, const nlohmann::json& value, Enum last) {
     std::vector<std::string> names;
     for (int i = 0; i <= static_cast<int>(last); ++i) {
       names.push_back(to_string(static_cast<Enum>(i)));
@@ -185,16 +237,16 @@ class json_fields {
     return static_cast<Enum>(among(key, value, names));
   }
   template <class Enum>
-  std::optional<Enum> choice(const char* key, Enum last) {
+  std::optional<Enum> choice(std::string_view key, Enum last) {
     return find(key) != nullptr ? std::optional(as_choice(key, at(key), last)) : std::nullopt;
   }
   /// The position among the names; 0 if the field is missing.
-  std::size_t choice(const char* key, const std::vector<std::string>& names) {
+  std::size_t choice(std::string_view key, const std::vector<std::string>& names) {
     return find(key) != nullptr ? among(key, at(key), names) : 0;
   }
 
   template <class T>
-  static T as(const char* key, const nlohmann::json& value) {
+  static T as(std::string_view key, const nlohmann::json& value) {
     if constexpr (integer<T>) {
       const auto number = io::parse_number<T>(value.is_number_integer() ? value.dump() : "");
       return number ? *number : (refuse(key, value, "a whole number within range"), T{});
@@ -208,23 +260,27 @@ class json_fields {
     }
   }
 
-  [[noreturn]] static void refuse(const char* key, const nlohmann::json& value,
+  [[noreturn]] static void refuse(std::string_view key, const nlohmann::json& value,
                                   const std::string& wanted) {
-    fail("\"", key, "\" is ", shown(value), " but must be ", wanted);
+    fail(in_quotes(key), " is ", shown(value), " but must be ", wanted);
   }
 
   void refuse_others() const {
     for (const auto& item : object_.items()) {
       if (std::find(known_.begin(), known_.end(), item.key()) == known_.end()) {
-        fail("the key \"", item.key(),
-             "\" is unknown, or does not go with the others; here the keys are ", listed(known_));
+        look_at(item.value());
+        fail("the key ", in_quotes(item.key()),
+             " is unknown, or does not go with the others; here the keys are ", listed(known_));
       }
     }
+    look_at_whole();
   }
 
  private:
   static std::string shown(const nlohmann::json& value) {
-    return value.is_object() ? "an object" : value.is_array() ? "a list" : value.dump();
+    return value.is_object()  ? "an object"
+           : value.is_array() ? "a list"
+                              : printable(value.dump(), 256);
   }
 
   static std::string listed(const std::vector<std::string>& names) {
@@ -236,6 +292,7 @@ class json_fields {
   }
 
   const nlohmann::json& object_;
+  json_focus* focus_;
   std::vector<std::string> known_;
 };
 

@@ -34,11 +34,11 @@ inline io::named_masks stored_masks(const io::safetensors_file& file) {
     if (tensor.name.starts_with(mask_prefix)) {
       const auto extents = parse_counts(entry_of(file, tensor.name), max_rank);
       if (!extents || tensor.dtype != "U8") {
-        fail(where, ": \"", tensor.name, "\" is not U8 with a shape in the metadata");
+        fail(where, ": ", in_quotes(tensor.name), " is not U8 with a shape in the metadata");
       }
       const shape logical = *extents;
       if (ceil_div(logical.size(), 8) != std::ssize(tensor.bytes)) {
-        fail(where, ": \"", tensor.name, "\" has ", tensor.bytes.size(),
+        fail(where, ": ", in_quotes(tensor.name), " has ", tensor.bytes.size(),
              " bytes, which is not the size of a mask of shape ", logical);
       }
       masks.emplace(tensor.name.substr(std::string_view(mask_prefix).size()),

@@ -42,12 +42,16 @@ class model_target {
     entry_ = source.is_folder() ? target / from.filename() : target;
     in_place_ = is_same_file(from.parent_path(), directory_entry_of(entry_).parent_path());
     require_same_kind(source, target, entry_, in_place_);
+    const model_bounds inside(entry_);
+    for (const io::safetensors_file& file : source.files()) {
+      inside.require_writable(written.emplace_back(shard_name(source, file)));
+    }
     if (source.is_folder()) {
       written.push_back(from.filename());
-      for (const io::safetensors_file& file : source.files()) {
-        written.push_back(shard_name(source, file));
+      for (const std::filesystem::path& relative : companions(from, target, written)) {
+        inside.require_writable(relative);
+        batch.add(target / relative, mapped_file(from.parent_path() / relative).bytes());
       }
-      copy_companions(batch, from.parent_path(), target, written, in_place_);
     }
   }
 
@@ -102,33 +106,39 @@ class model_target {
     }
   }
 
-  void copy_companions(io::file_batch& batch, const std::filesystem::path& from,
-                       const std::filesystem::path& to,
-                       const std::vector<std::filesystem::path>& written, bool in_place) {
+  /// The files to copy from the folder of a model's index or only file. It notes those it leaves.
+  std::vector<std::filesystem::path> companions(const std::filesystem::path& model,
+                                                const std::filesystem::path& to,
+                                                const std::vector<std::filesystem::path>& written) {
+    const std::filesystem::path from = model.parent_path();
+    const model_bounds bounds(model);
     std::error_code code;
-    std::vector<std::filesystem::path> companions;
+    std::vector<std::filesystem::path> found;
     for (std::filesystem::recursive_directory_iterator entry(from, code), end;
          !code && entry != end; entry.increment(code)) {
       const std::filesystem::path relative = entry->path().lexically_relative(from);
       std::error_code dangling;
+      const bool is_file = entry->is_regular_file(dangling);
       if (relative.filename().string().starts_with('.') || is_same_file(*entry, to)) {
         entry.disable_recursion_pending();
-      } else if (entry->is_symlink(dangling) && !entry->is_regular_file(dangling) && !in_place) {
+        continue;
+      }
+      if (std::find(written.begin(), written.end(), relative) != written.end()) {
+        continue;
+      }
+      if (is_file && holds_other_weights(relative)) {
+        other_weights_.push_back(relative);
+      } else if (!in_place_ && is_file && bounds.may_read(relative)) {
+        found.push_back(relative);
+      } else if (!in_place_ && entry->is_symlink(dangling)) {
         skipped_links_.push_back(relative);
-      } else if (entry->is_regular_file(dangling) &&
-                 std::find(written.begin(), written.end(), relative) == written.end()) {
-        (holds_other_weights(relative) ? other_weights_ : companions).push_back(relative);
       }
     }
     if (code) {
       fail_on_file("read", from, code.value());
     }
     std::sort(other_weights_.begin(), other_weights_.end());
-    for (const std::filesystem::path& relative : companions) {
-      if (!in_place) {
-        batch.add(to / relative, mapped_file(from / relative).bytes());
-      }
-    }
+    return found;
   }
 
   const io::safetensors_model* source_;

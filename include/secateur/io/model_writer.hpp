@@ -66,7 +66,8 @@ class model_writer {
     return target_.other_weights();
   }
 
-  /// Likewise, the symbolic links that were not copied because they lead to no file.
+  /// Likewise, the symbolic links that were not copied because they lead to no file, or out of the
+  /// model's folder.
   [[nodiscard]] const std::vector<std::filesystem::path>& skipped_links() const {
     return target_.skipped_links();
   }

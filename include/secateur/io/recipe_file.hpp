@@ -54,10 +54,12 @@ inline rule_unit read_unit(json_fields& fields, const char* key) {
                       "tensor");
 }
 
-inline std::vector<std::string> read_names(const std::vector<const nlohmann::json*>& items) {
+inline std::vector<std::string> read_names(const json_fields& fields,
+                                           const std::vector<const nlohmann::json*>& items) {
   std::vector<std::string> names;
   names.reserve(items.size());
   for (const nlohmann::json* item : items) {
+    fields.look_at(*item);
     names.push_back(json_fields::as<std::string>("names", *item));
   }
   return names;
@@ -88,6 +90,7 @@ inline any_grid read_grid(json_fields& fields) {
   fields.read("narrow", grid.narrow);
   grid.scale_dtype = scales;
   grid.formula = static_cast<scaling>(fields.choice("formula", scaling_names));
+  fields.look_at_whole();
   return grid;
 }
 
@@ -99,7 +102,7 @@ inline std::optional<quantization> read_quantization(json_fields& rule, const ch
   return about(
       [&] { return std::string(key); },
       [&] {
-        json_fields fields(rule.at(key));
+        json_fields fields = rule.inner(rule.at(key));
         quantization result{read_grid(fields), read_unit(fields, "per")};
         if (fields.find("observer") != nullptr) {
           const any_observer_policy usual[] = {min_max{running}, moving_average{}, percentile{},
@@ -150,11 +153,11 @@ inline any_criterion find_criterion(const std::string& name, const criterion_tab
   return {name};
 }
 
-inline rule read_rule(const nlohmann::json& object, const criterion_table& own) {
-  json_fields fields(object);
+inline rule read_rule(json_fields& fields, const criterion_table& own) {
   rule result;
-  result.names = read_names(selector(fields, "names"));
+  result.names = read_names(fields, selector(fields, "names"));
   for (const nlohmann::json* kind : selector(fields, "kinds")) {
+    fields.look_at(*kind);
     result.kinds.push_back(json_fields::as_choice("kinds", *kind, layer_kind::transposed_linear));
   }
   fields.read("exclude", result.exclude);
@@ -174,8 +177,7 @@ inline rule read_rule(const nlohmann::json& object, const criterion_table& own) 
   return result;
 }
 
-inline schedule read_schedule(const nlohmann::json& object) {
-  json_fields fields(object);
+inline schedule read_schedule(json_fields fields) {
   schedule result;
   result.curve = json_fields::as_choice("curve", fields.at("curve"), curve::lottery);
   if (const auto rounds = fields.get<std::int64_t>("rounds")) {
@@ -187,15 +189,16 @@ inline schedule read_schedule(const nlohmann::json& object) {
   }
   result.initial = fields.share("initial").value_or(0);
   fields.refuse_others();
-  if (result.curve != curve::one_shot && !object.contains("rounds") && !object.contains("end")) {
+  if (result.curve != curve::one_shot && !fields.has("rounds") && !fields.has("end")) {
     fail("the curve ", result.curve, R"( needs "rounds" or "end")");
   }
   result.check();
   return result;
 }
 
-inline recipe recipe_from(const nlohmann::json& object, const criterion_table& own) {
-  json_fields fields(object);
+inline recipe recipe_from(const nlohmann::json& object, const criterion_table& own,
+                          json_focus* focus = nullptr) {
+  json_fields fields(object, focus);
   recipe result;
   const auto rules = fields.list("rules");
   const nlohmann::json* const timing = fields.find("schedule");
@@ -205,29 +208,31 @@ inline recipe recipe_from(const nlohmann::json& object, const criterion_table& o
   if (rules.empty()) {
     fail("it has no \"rules\"");
   }
-  const auto each = [](const char* what, const auto& items, auto& out, const auto& read) {
+  const auto each = [&](const char* what, const auto& items, auto& out, const auto& read) {
     for (const nlohmann::json* item : items) {
-      out.push_back(
-          about([&] { return concat(what, out.size() + 1); }, [&] { return read(*item); }));
+      out.push_back(about([&] { return concat(what, out.size() + 1); },
+                          [&] {
+                            json_fields entry = fields.inner(*item);
+                            return read(entry);
+                          }));
     }
   };
-  each("rule ", rules, result.rules, [&](const auto& item) { return read_rule(item, own); });
-  each("coupling ", couplings, result.couplings, [](const nlohmann::json& item) {
-    json_fields members(item);
-    coupling made{read_names(members.list("names"))};
+  each("rule ", rules, result.rules, [&](json_fields& item) { return read_rule(item, own); });
+  each("coupling ", couplings, result.couplings, [](json_fields& members) {
+    coupling made{read_names(members, members.list("names"))};
     members.refuse_others();
     return made;
   });
-  each("layers entry ", layers, result.layers, [](const nlohmann::json& item) {
-    json_fields facts(item);
-    layer_facts made{read_names(selector(facts, "names")),
+  each("layers entry ", layers, result.layers, [](json_fields& facts) {
+    layer_facts made{read_names(facts, selector(facts, "names")),
                      facts.choice("kind", layer_kind::transposed_linear),
                      facts.get<std::int64_t>("groups")};
     facts.refuse_others();
     return made;
   });
   if (timing != nullptr) {
-    result.schedule = about([] { return "schedule"; }, [&] { return read_schedule(*timing); });
+    result.schedule =
+        about([] { return "schedule"; }, [&] { return read_schedule(fields.inner(*timing)); });
   }
   return result;
 }
@@ -236,13 +241,18 @@ inline recipe recipe_from(const nlohmann::json& object, const criterion_table& o
 
 namespace io {
 
-/// A recipe from JSON, which may have comments and a byte-order mark. docs/models.md lists the
-/// keys; any other is an error. `own` holds the criteria that it may name besides those built in.
+/// A recipe from JSON, which may have comments, trailing commas and a byte-order mark.
+/// docs/models.md lists the keys; any other is an error, which gives the line. `own` holds the
+/// criteria that it may name besides those built in.
 [[nodiscard]] inline recipe parse_recipe(std::string_view json, const criterion_table& own = {}) {
   if (json.size() > max_recipe_bytes) {
     detail::fail("it has ", json.size(), " bytes, and the limit of a recipe is ", max_recipe_bytes);
   }
-  return detail::recipe_from(detail::parse_json(json), own);
+  const nlohmann::json whole = detail::parse_json(json);
+  detail::json_focus focus;
+  return detail::about(
+      [&] { return detail::concat("line ", detail::line_of(json, whole, focus.value)); },
+      [&] { return detail::recipe_from(whole, own, &focus); });
 }
 
 /// The same from a file.

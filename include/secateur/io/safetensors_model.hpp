@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "secateur/io/model_bounds.hpp"
 #include "secateur/io/safetensors_file.hpp"
 
 namespace SECATEUR_NAMESPACE {
@@ -147,15 +148,16 @@ class safetensors_model {
         detail::fail(where, " names more shards than the limit of ", max_shards);
       }
       const auto shard = std::filesystem::path(name).lexically_normal();
-      if (shard.empty() || shard.is_absolute() || *shard.begin() == ".." ||
-          name.find('\0') != std::string::npos) {
+      if (!detail::is_plain_relative(shard) || name.find('\0') != std::string::npos) {
         detail::fail(where, ": the shard of tensor ", detail::in_quotes(tensor),
-                     " must be a file inside the model's folder");
+                     " must be a file inside the model's folder, and not a hidden one");
       }
       places[spellings[name] = shard.string()] = 0;
     });
     detail::header_totals totals;
+    const detail::model_bounds bounds(entry_);
     for (auto& [shard, place] : places) {
+      bounds.require_readable(shard);
       const std::filesystem::path path = entry_.parent_path() / shard;
       place = files_.size();
       files_.push_back(

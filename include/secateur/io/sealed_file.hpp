@@ -65,7 +65,8 @@ inline void require_sealed(const io::safetensors_file& file, const char* holding
     fail(where, " holds no ", holding, ": its metadata has no ", version_key);
   }
   if (version != file_version) {
-    fail(where, " has format version ", version, "; this release reads version ", file_version);
+    fail(where, " has format version ", printable(version, 32), "; this release reads version ",
+         file_version);
   }
   // Masks alone may come with no checksum, so that any tool can write them.
   const bool only_masks =

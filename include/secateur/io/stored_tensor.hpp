@@ -57,12 +57,12 @@ struct stored_tensor {
   /// Refers to the memory of a contiguous view on the host.
   static stored_tensor of(std::string name, const any_tensor& view) {
     if (!view.is_contiguous()) {
-      detail::fail("tensor \"", name, "\" must be contiguous to be stored, but has strides ",
-                   view.strides());
+      detail::fail("tensor ", detail::in_quotes(name),
+                   " must be contiguous to be stored, but has strides ", view.strides());
     }
     if (!view.location().is_host()) {
-      detail::fail("tensor \"", name, "\" must be on the host to be stored, but is on ",
-                   view.location());
+      detail::fail("tensor ", detail::in_quotes(name),
+                   " must be on the host to be stored, but is on ", view.location());
     }
     return {std::move(name),
             std::string(detail::stored_names[static_cast<std::size_t>(view.type())]),
@@ -98,11 +98,11 @@ struct stored_tensor {
   [[nodiscard]] any_tensor tensor() const {
     const std::optional<storage_type> found = type();
     if (!found) {
-      detail::fail("tensor \"", name, "\" is ", dtype, ", which no view can have");
+      detail::fail("tensor ", detail::in_quotes(name), " is ", dtype, ", which no view can have");
     }
     if (shape.size() > max_rank) {
-      detail::fail("tensor \"", name, "\" has ", shape.size(), " axes; a view has at most ",
-                   max_rank);
+      detail::fail("tensor ", detail::in_quotes(name), " has ", shape.size(),
+                   " axes; a view has at most ", max_rank);
     }
     return {host{}, bytes.data(), *found, shape};
   }
@@ -110,7 +110,8 @@ struct stored_tensor {
   /// The same, and an error unless the dtype is floating.
   [[nodiscard]] any_view<host> view() const {
     if (!floating_dtype()) {
-      detail::fail("tensor \"", name, "\" is ", dtype, ", not F16, BF16, F32 or F64");
+      detail::fail("tensor ", detail::in_quotes(name), " is ", dtype,
+                   ", not F16, BF16, F32 or F64");
     }
     return tensor().view();
   }

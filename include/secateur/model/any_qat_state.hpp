@@ -86,10 +86,13 @@ class any_qat_state {
       detail::fail("cannot merge QAT states with different kinds of observer");
     }
     visit([&]<class State>(State& state) {
-      state.observer().merge(ex, std::get<State>(other.state_).observer());
-      if (state.observer().batches() > 0) {
-        state.refresh(ex);
+      State merged = state;  // since choosing the parameters may fail
+      merged.observer().merge(ex, std::get<State>(other.state_).observer());
+      if (merged.observer().batches() > 0) {
+        merged.refresh(ex);
       }
+      ex.wait();
+      state = std::move(merged);
     });
   }
 

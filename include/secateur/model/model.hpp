@@ -92,8 +92,10 @@ class model {
     if (options.pinned_to_host && !values.location().is_host()) {
       detail::fail("tensor \"", name, "\" is pinned to the host but is on ", values.location());
     }
+    // Made apart, so that a failed allocation changes neither member.
+    decltype(positions_) position{{name, tensors_.size()}};
     tensors_.push_back({std::move(options), std::move(name), values});
-    positions_.emplace(tensors_.back().name, tensors_.size() - 1);
+    positions_.merge(position);
     return tensors_.back();
   }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <numeric>
 #include <string>
@@ -41,8 +42,9 @@ struct unit_set {
   std::int64_t most = 0;
 
   /// A step that is impossible already is not worth an overflow.
-  [[nodiscard]] std::int64_t multiple_with(std::int64_t other) const {
-    return std::max(step, other) > units ? std::max(step, other) : std::lcm(step, other);
+  [[nodiscard]] std::int64_t common_multiple(std::int64_t a, std::int64_t b) const {
+    const bool fits = a / std::gcd(a, b) <= std::numeric_limits<std::int64_t>::max() / b;
+    return fits ? std::lcm(a, b) : std::max({a, b, units + 1});
   }
   [[nodiscard]] count_limits limits(double progress = 1) const {
     return {fewest_reaching(min_sparsity * progress, units), most};
@@ -270,7 +272,7 @@ class plan {
     const tiling laid = units(t);
     const bool by_channels = !is_scored(t) || is_by_channels(unit_of(rule_of(t)));
     if (by_channels && laid.grid()[0] > 1 && layer(t).groups < set.units) {
-      set.groups = std::lcm(set.groups, layer(t).groups);
+      set.groups = set.common_multiple(set.groups, layer(t).groups);
     }
   }
 
@@ -303,7 +305,7 @@ class plan {
     if (is_scored(t)) {
       set.weights += laid.shape().size();
       set.unit_weights += laid.block().size();
-      set.step = set.multiple_with(own.multiple_of);
+      set.step = set.common_multiple(set.step, own.multiple_of);
       set.min_sparsity = std::max(set.min_sparsity, own.min_sparsity);
       set.most = std::min({set.most, most_within(own.max_sparsity, set.units),
                            std::max<std::int64_t>(set.units - own.min_kept, 0)});
@@ -322,7 +324,7 @@ class plan {
       }
       add_member(set, t, first);
     }
-    set.step = set.multiple_with(set.groups);
+    set.step = set.common_multiple(set.step, set.groups);
     const count_limits limits = set.limits();
     const std::int64_t most_kept = (set.units - limits.least) / set.step * set.step;
     if (set.step > set.units) {

@@ -40,9 +40,12 @@ struct tensor_state {
   std::optional<wanda_accumulator<Space>> inputs;
 };
 
-/// One for each tensor of the plan.
+/// One for each tensor of the plan. Not an alias, because with libstdc++ 12 a variant of plain
+/// vectors crashes if copying it throws.
 template <class Space>
-using tensor_states = std::vector<tensor_state<Space>>;
+struct tensor_states : std::vector<tensor_state<Space>> {
+  using std::vector<tensor_state<Space>>::vector;
+};
 
 using any_tensor_states = std::variant<tensor_states<host>, tensor_states<device>>;
 

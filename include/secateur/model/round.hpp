@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "secateur/core/scratch.hpp"
 #include "secateur/model/host_selection.hpp"
 
 namespace SECATEUR_NAMESPACE {
@@ -59,9 +60,11 @@ class pruning_round {
     stage();
     round_report report;
     for (const pool& one : plan_.pools) {
+      [[maybe_unused]] const interruptible<Executor> choosing(ex_);
       report.budgets.push_back(choose(one));
     }
     share_choices();
+    std::vector<std::int64_t> counts(states_.size());  // nothing may fail once masks change
     ranks_.meet();
     ops::spread_units(
         ex_, std::ssize(masked_), [&](std::int64_t i) { return pair(i, bits_[masked_[i]].result); },
@@ -70,7 +73,7 @@ class pruning_round {
       states_[t].sums.reset();
       states_[t].inputs.reset();
     }
-    count_weights(report);
+    count_weights(report, counts);
     ranks_.close_quietly();
     return report;
   }
@@ -276,8 +279,7 @@ class pruning_round {
   }
 
   /// Where a pool's units are single elements, it has counted them already.
-  void count_weights(round_report& report) {
-    std::vector<std::int64_t> counts(states_.size());
+  void count_weights(round_report& report, std::vector<std::int64_t>& counts) {
     bool counted = true;
     for (std::size_t p = 0; p < plan_.pools.size(); ++p) {
       const pool& one = plan_.pools[p];

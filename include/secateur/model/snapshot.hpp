@@ -82,6 +82,16 @@ struct capture_part {
 class snapshot {
  public:
   snapshot() = default;
+  snapshot(const snapshot&) = default;
+  snapshot(snapshot&&) noexcept = default;
+  // By value, so that a copy that cannot be allocated changes nothing.
+  snapshot& operator=(snapshot other) noexcept {
+    std::swap(layout_, other.layout_);
+    std::swap(places_, other.places_);
+    std::swap(blocks_, other.blocks_);
+    return *this;
+  }
+  ~snapshot() = default;
 
   /// Each tensor is on the host or with the executor.
   template <executor Executor>

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "secateur/model/distribution.hpp"
@@ -32,6 +33,10 @@ class masking {
     });
     const auto same = [](const job& a, const job& b) { return is_same_view(a.values, b.values); };
     jobs_.erase(std::unique(jobs_.begin(), jobs_.end(), same), jobs_.end());
+    if constexpr (std::is_same_v<Space, host>) {
+      // `run` follows changes that cannot be undone, so the scratch for its table must be there.
+      typename backend<Executor>::scratch(ex).template take<std::int64_t>(std::ssize(jobs_) + 1);
+    }
   }
 
   void run(const tensor_states<Space>& states) const {
@@ -157,7 +162,7 @@ void accumulate_batch(Executor& ex, conference& ranks, pruner_state& state, cons
   auto* staged = scratch.template take<std::uint64_t>(words);
   std::vector<selection_bits> bits;
   std::vector<count_limits> limits;
-  std::vector<std::optional<taylor_accumulator<Space>>> first_sums(among.size());
+  std::vector<std::optional<taylor_accumulator<Space>>> new_sums(among.size());
   for (std::size_t i = 0; i < among.size(); ++i) {
     const tiling units = planned->local_units(among[i]);
     const std::uint64_t* const kept = states[among[i]].bits.value().view().words();
@@ -166,8 +171,8 @@ void accumulate_batch(Executor& ex, conference& ranks, pruner_state& state, cons
     limits.push_back({0, units.grid().size()});
     staged += word_count(units.grid().size());
     if (!states[among[i]].sums) {
-      first_sums[i].emplace(ex, units.shape(), inputs[i].unit,
-                            form_of(planned->rule_of(among[i]).by));
+      new_sums[i].emplace(ex, units.shape(), inputs[i].unit,
+                          form_of(planned->rule_of(among[i]).by));
     }
   }
   // A sum of products is NaN wherever a sum of their squares is, and also where infinities cancel.
@@ -186,16 +191,33 @@ void accumulate_batch(Executor& ex, conference& ranks, pruner_state& state, cons
       add_over_ranks(ex, ranks, batch);
     }
   }
+  const auto add_batch = [&](std::size_t i, taylor_accumulator<Space>& sums) {
+    if (const auto& batch = of_all_ranks[i]) {
+      sums.merge(ex, *batch);
+    } else {
+      accumulator_access::update(ex, sums, inputs[i].weight, inputs[i].gradient(), bits[i]);
+    }
+  };
+  // Sums over larger units take scratch, which may fail, so they go into copies. Those of single
+  // elements are too large to copy, but all take the scratch that the first of them does.
+  for (std::size_t i = 0; i < among.size(); ++i) {
+    const auto& sums = states[among[i]].sums;
+    if (std::is_same_v<Space, host> && sums && !sums->units().is_by_elements()) {
+      new_sums[i] = sums;
+    }
+    if (new_sums[i]) {
+      add_batch(i, new_sums[i].value());
+    }
+  }
   ranks.close();
   for (std::size_t i = 0; i < among.size(); ++i) {
-    auto& sums = states[among[i]].sums;
-    if (!sums) {
-      sums = std::move(first_sums[i]);
+    if (!new_sums[i]) {
+      add_batch(i, states[among[i]].sums.value());
     }
-    if (const auto& batch = of_all_ranks[i]) {
-      sums.value().merge(ex, *batch);
-    } else {
-      accumulator_access::update(ex, sums.value(), inputs[i].weight, inputs[i].gradient(), bits[i]);
+  }
+  for (std::size_t i = 0; i < among.size(); ++i) {
+    if (new_sums[i]) {
+      states[among[i]].sums = std::move(new_sums[i]);
     }
   }
 }

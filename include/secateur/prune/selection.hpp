@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <iterator>
 
+#include "secateur/core/scratch.hpp"
 #include "secateur/mask/operations.hpp"
 #include "secateur/prune/budgets.hpp"
 #include "secateur/prune/criteria.hpp"
@@ -111,7 +112,10 @@ void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget&
                   units.is_by_elements() ? nullptr : bits[t].result + word_count(bits[t].units)};
     });
   }
-  choose_units(ex, criteria, tensors, budget, bits);
+  {
+    [[maybe_unused]] const interruptible<Executor> choosing(ex);
+    choose_units(ex, criteria, tensors, budget, bits);
+  }
   // This is the only change to a mask that is being tightened, so it is made wholly or not at all.
   const auto chosen_at = [&](std::int64_t t) {
     const tiling& units = criteria[t].units();
