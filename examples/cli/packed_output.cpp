@@ -43,8 +43,9 @@ std::optional<packed_record> pack_sparse(sec::cpu& ex, const stored_tensor& unpa
   if (how.forms.size() > 1 && how.survivors > in.shape().size() / 2) {
     std::erase(how.forms, stored_form::two_of_four);
   }
-  std::stable_sort(how.forms.begin(), how.forms.end(),
-                   [&](stored_form a, stored_form b) { return cost(a) < cost(b); });
+  std::sort(how.forms.begin(), how.forms.end(), [&](stored_form a, stored_form b) {
+    return std::pair(cost(a), a) < std::pair(cost(b), b);
+  });
   const sec::pack_options options{.keep_negative_zero = how.keep_negative_zero};
   for (const stored_form form : how.forms) {
     try {

@@ -130,8 +130,8 @@ class recipe_run {
     require_apart(file_, gradients_.get(), options_);
     require_apart(options_.recipe, "--masks", options_.masks);
     require_apart(options_.recipe, "OUT", options_.output);
-    if (options_.prunes &&
-        any_rule([](const sec::rule& one) { return one.by.is_taylor(); }) != bool(gradients_)) {
+    if (options_.prunes && any_rule([](const sec::rule& one) { return one.by.is_taylor(); }) !=
+                               static_cast<bool>(gradients_)) {
       throw usage_error("--grads FILE and a recipe that ranks by taylor go together");
     }
     std::vector<sec::tensor_plan> plan = sec::plan_for(model_, recipe_);

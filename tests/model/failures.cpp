@@ -28,7 +28,8 @@ thread_local tripwire callback_wire;
 [[gnu::noinline]] void* operator new(std::size_t bytes, std::align_val_t alignment) {
   void* data = nullptr;
   if (test::allocation_wire.trips() ||
-      ::posix_memalign(&data, std::max(sizeof data, std::size_t(alignment)), bytes) != 0) {
+      ::posix_memalign(&data, std::max(sizeof data, static_cast<std::size_t>(alignment)), bytes) !=
+          0) {
     throw std::bad_alloc();
   }
   return data;

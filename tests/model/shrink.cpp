@@ -224,7 +224,8 @@ TEST_CASE("any zero channels shrink to the same outputs: unequal, uneven, or all
     clear_outputs(net, "grouped", any_of(4 * groups));
     clear_outputs(net, "depthwise", any_of(4 * groups * multiplier));
     clear_outputs(net, "up", any_of(4 * groups));
-    clear_outputs(net, "hidden", source.chance(0.1) ? flags(6, true) : flags{1, 0, 0, 1, 0, 0});
+    const flags some{true, false, false, true, false, false};
+    clear_outputs(net, "hidden", source.chance(0.1) ? flags(6, true) : some);
     const sec::shrunk_model small = sec::shrink(ex, net.model, coupled(0), consumers);
     check_same_outputs(ex, net, small, source);
     smaller += small.plans.count("depthwise") + small.plans.count("stem");

@@ -37,7 +37,7 @@ struct multiply_rows {
       const std::uint64_t fetched =
           own < product.columns ? bits_between(product.kept, start + own, start + product.columns)
                                 : 0;
-      const std::int64_t left = at_most<std::int64_t>(product.columns - base, 64 * warp_size);
+      const auto left = at_most<std::int64_t>(product.columns - base, 64 * warp_size);
       rolled(static_cast<int>(ceil_div(left, 256)), [&](int batch) {
         unrolled<4>([&](int j) {
           const int word = 4 * batch + j;

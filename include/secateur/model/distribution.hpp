@@ -175,7 +175,8 @@ void gather_tensor_state(Executor& ex, conference& ranks, const plan& planned, s
       const shape piece = with_extent(grid, part.axis, tensor.local_shape[part.axis]);
       const buffer<host> all = gather_tensor(ex, ranks, tensor_view{values.data(), piece}, part);
       const auto* const first = static_cast<const double*>(all.data());
-      values.assign(first, first + all.size() / sizeof(double));
+      const std::size_t count = all.size() / sizeof(double);
+      values.assign(first, first + count);
     } else {
       values.resize(grid.size());
       ranks.sum(std::span(values));
