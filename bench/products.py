@@ -81,7 +81,7 @@ def pytorch(weights: torch.Tensor, x: torch.Tensor) -> list[Product]:
 
 def cold_ms(run: Product) -> list[float]:
     time.sleep(0.02)  # until the threads of the contender before have stopped spinning
-    times = []
+    times: list[float] = []
     while len(times) < 5 and sum(times) < 100:
         library.read_floats(address(other_data), count(len(other_data)))
         start = time.perf_counter()

@@ -31,7 +31,7 @@ def train_epoch(
     final_rate: float,
     pruner: secateur.Pruner | None = None,
 ) -> None:
-    batches = torch.randperm(len(labels)).split(BATCH)
+    batches = torch.split(torch.randperm(len(labels)), BATCH)
     optimizer = torch.optim.Adam(layers.parameters(), 1e-3, fused=True)
     rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, final_rate, len(batches))
     for batch in batches:

@@ -280,7 +280,8 @@ TEST_CASE("no command passes a name's control characters on, in a report or in a
   };
   for (const std::string command :
        {"inspect in --plot p.svg", "prune in out --sparsity 0.5 --masks m",
-        "apply in out --masks m", "quantize in out", "pack out packed", "unpack packed out"}) {
+        "apply in out --masks m", "quantize in out --bits 8", "pack out packed",
+        "unpack packed out"}) {
     CAPTURE(command);
     CHECK(is_plain(here.ok(command)));
     const std::string json = here.ok(command + " --json");
