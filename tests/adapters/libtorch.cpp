@@ -132,3 +132,6 @@ TEST_CASE("a shared QAT state gives each use the gradient of its own grid") {
 }
 
 }  // namespace
+
+// LLVM's OpenMP runtime leaves a block of its own at exit.
+extern "C" const char* __lsan_default_suppressions() { return "leak:___kmp_allocate\n"; }
