@@ -83,6 +83,14 @@ class product_tile {
   using lanes = typename Isa::sixteen;
   static constexpr std::int64_t segment = 128;
 
+  /// Hides the width from g++, whose 16-bit popcnt would wait for the count of the row before.
+  SECATEUR_INLINE static std::uint64_t widened(std::uint64_t bits) {
+#ifdef __GNUC__
+    asm("" : "+r"(bits));
+#endif
+    return bits;
+  }
+
   /// Rows need not start on a byte, so their bits are copied to where they do.
   SECATEUR_INLINE void fetch_bits(std::int64_t step) {
     const std::int64_t left = product_.columns - step * product_step;
@@ -137,11 +145,11 @@ class product_tile {
       }
       SECATEUR_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const std::uint16_t& bits = bits_[r][step - origin];
+        const std::uint64_t bits = widened(bits_[r][step - origin]);
         lanes weights;
         prefetch<1>(next[r], 1024);
-        weights.template spread<T>(next[r], bits, scales[r]);
-        next[r] += std::popcount(std::uint32_t{bits}) * sizeof(T);
+        weights.template spread<T>(next[r], static_cast<std::uint32_t>(bits), scales[r]);
+        next[r] += std::popcount(bits) * sizeof(T);
         SECATEUR_UNROLL
         for (int b = 0; b < Batch; ++b) {
           sums[r][b].add_product(weights, inputs[b]);

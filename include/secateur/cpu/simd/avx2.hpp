@@ -196,7 +196,7 @@ struct avx2 {
     }
 
     template <class T>
-    [[SECATEUR_TARGET]] void spread(const std::byte* values, const std::uint16_t& bits,
+    [[SECATEUR_TARGET]] void spread(const std::byte* values, std::uint32_t bits,
                                     const byte_scale& scale) {
       const std::uint32_t first = bits & 0xffU;
       low_ = eight<T>(values, first, scale);

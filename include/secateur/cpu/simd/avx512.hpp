@@ -147,7 +147,7 @@ struct avx512 {
     [[SECATEUR_TARGET]] void store(float* data) const { _mm512_storeu_ps(data, lanes_); }
 
     template <class T>
-    [[SECATEUR_TARGET]] void spread(const std::byte* values, const std::uint16_t& bits,
+    [[SECATEUR_TARGET]] void spread(const std::byte* values, std::uint32_t bits,
                                     [[maybe_unused]] const byte_scale& scale) {
       __m512 wide;
       if constexpr (std::same_as<T, float>) {
@@ -165,7 +165,7 @@ struct avx512 {
                    : _mm512_castsi512_ps(_mm512_maskz_slli_epi32(
                          0xffff, _mm512_maskz_cvtepu16_epi32(0xffff, narrow), 16));
       }
-      lanes_ = _mm512_maskz_expand_ps(bits, wide);
+      lanes_ = _mm512_maskz_expand_ps(static_cast<__mmask16>(bits), wide);
     }
 
     [[SECATEUR_TARGET]] void add_product(const sixteen& a, const sixteen& b) {

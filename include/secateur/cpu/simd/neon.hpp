@@ -131,7 +131,7 @@ struct neon {
     SECATEUR_INLINE void store(float* data) const { vst1q_f32_x4(data, parts_); }
 
     template <class T>
-    SECATEUR_INLINE void spread(const std::byte* values, const std::uint16_t& bits,
+    SECATEUR_INLINE void spread(const std::byte* values, std::uint32_t bits,
                                 const byte_scale& scale) {
       SECATEUR_UNROLL
       for (unsigned i = 0; i < 4; ++i) {

@@ -105,7 +105,7 @@ struct portable {
     /// Gives one value after another to the lanes whose bit is set, and 0 to the others. It may
     /// read 16 values. Only a `byte_code` uses the scale.
     template <class T>
-    SECATEUR_INLINE void spread(const std::byte* values, const std::uint16_t& bits,
+    SECATEUR_INLINE void spread(const std::byte* values, std::uint32_t bits,
                                 [[maybe_unused]] const byte_scale& scale) {
       for (int i = 0; i < 16; ++i) {
         const std::uint32_t kept = bits >> i & 1U;
