@@ -137,30 +137,46 @@ class product_tile {
       scales[r] = scales_[r];
     }
     const std::int64_t origin = first - first % segment;
-    for (std::int64_t step = first; step < last; ++step) {
-      lanes inputs[Batch];
-      SECATEUR_UNROLL
-      for (int b = 0; b < Batch; ++b) {
-        inputs[b].load(in_[b] + step * product_step);
-      }
-      SECATEUR_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const std::uint64_t bits = widened(bits_[r][step - origin]);
-        lanes weights;
-        prefetch<1>(next[r], 1024);
-        weights.template spread<T>(next[r], static_cast<std::uint32_t>(bits), scales[r]);
-        next[r] += std::popcount(bits) * sizeof(T);
-        SECATEUR_UNROLL
-        for (int b = 0; b < Batch; ++b) {
-          sums[r][b].add_product(weights, inputs[b]);
-        }
-      }
+    std::int64_t step = first;
+    // With one vector there is so little arithmetic that a prefetch for every step would show.
+    for (; Batch == 1 && step + 1 < last; step += 2) {
+      add_step<512>(sums, next, scales, step, origin);
+      add_step<0>(sums, next, scales, step + 1, origin);
+    }
+    for (; step < last; ++step) {
+      add_step<1024>(sums, next, scales, step, origin);
     }
     SECATEUR_UNROLL
     for (int r = 0; r < Rows; ++r) {
       positions_[r] += (next[r] - starts[r]) / std::int64_t{sizeof(T)};
     }
     return last;
+  }
+
+  /// Prefetches `Ahead` bytes ahead, unless that is 0. `origin` is the step at which `bits_` start.
+  template <int Ahead>
+  SECATEUR_INLINE void add_step(lanes (&sums)[Rows][Batch], const std::byte* (&next)[Rows],
+                                const byte_scale (&scales)[Rows], std::int64_t step,
+                                std::int64_t origin) const {
+    lanes inputs[Batch];
+    SECATEUR_UNROLL
+    for (int b = 0; b < Batch; ++b) {
+      inputs[b].load(in_[b] + step * product_step);
+    }
+    SECATEUR_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      if constexpr (Ahead > 0) {
+        prefetch<1>(next[r], Ahead);
+      }
+      const std::uint64_t bits = widened(bits_[r][step - origin]);
+      lanes weights;
+      weights.template spread<T>(next[r], static_cast<std::uint32_t>(bits), scales[r]);
+      next[r] += std::popcount(bits) * sizeof(T);
+      SECATEUR_UNROLL
+      for (int b = 0; b < Batch; ++b) {
+        sums[r][b].add_product(weights, inputs[b]);
+      }
+    }
   }
 
   SECATEUR_INLINE static float total_of(const float* parts) {
