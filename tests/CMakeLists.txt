@@ -2,6 +2,11 @@ find_package(doctest REQUIRED)
 
 # The long suites are optimised even in a Debug build; the rest builds faster without.
 set(long_running $<$<CONFIG:Debug>:-O1>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_FLAGS_DEBUG MATCHES -fsanitize)
+  # Careful instruction selection and register allocation would nearly double their compile time.
+  list(APPEND long_running
+    "$<$<CONFIG:Debug>:SHELL:-mllvm -fast-isel -mllvm -optimize-regalloc=0 -mllvm -regalloc=fast>")
+endif()
 
 add_library(test_support OBJECT support/main.cpp support/tensor.cpp)
 target_include_directories(test_support PUBLIC .)
