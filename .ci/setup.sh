@@ -54,14 +54,13 @@ run_tests() {
   ctest --test-dir "$root/build/$1" --output-on-failure --no-tests=error -j "$cores" "${@:2}"
 }
 
-# Takes a preset, and optionally targets. When CI is set, warnings are errors, and each program is
-# compiled as one file, so that its templates are instantiated once.
+# Takes a preset, and optionally targets. When CI is set, warnings are errors.
 build() {
   local preset=$1 strict=OFF
   shift
   [ -z "${CI:-}" ] || strict=ON
-  cmake -S "$root" --preset "$preset" --log-level=WARNING -DCMAKE_COMPILE_WARNING_AS_ERROR=$strict \
-    -DCMAKE_UNITY_BUILD=$strict >/dev/null
+  cmake -S "$root" --preset "$preset" --log-level=WARNING \
+    -DCMAKE_COMPILE_WARNING_AS_ERROR=$strict >/dev/null
   cmake --build "$root/build/$preset" --parallel "$cores" ${1:+--target "$@"}
 }
 

@@ -1,11 +1,11 @@
 find_package(doctest REQUIRED)
 
-# The long suites are optimised even in a Debug build; the rest builds faster without.
-set(long_running $<$<CONFIG:Debug>:-O1>)
+# The long suites are optimised in any build; the rest builds faster without.
+set(long_running $<IF:$<CONFIG:Debug>,-O1,-O2>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_FLAGS_DEBUG MATCHES -fsanitize)
   # Careful instruction selection and register allocation would nearly double their compile time.
   list(APPEND long_running
-    "$<$<CONFIG:Debug>:SHELL:-mllvm -fast-isel -mllvm -optimize-regalloc=0 -mllvm -regalloc=fast>")
+    "$<$<CONFIG:Debug>:-mllvm=-fast-isel;-mllvm=-optimize-regalloc=0;-mllvm=-regalloc=fast>")
 endif()
 
 add_library(test_support OBJECT support/main.cpp support/tensor.cpp)
@@ -31,7 +31,6 @@ add_suite(unit unit/executor.cpp unit/numbers.cpp unit/pruning.cpp unit/quantiza
 
 find_package(nlohmann_json 3.11 REQUIRED)
 add_suite(io io/limits.cpp io/packed.cpp io/safetensors.cpp)
-target_compile_options(io PRIVATE -O0)
 target_link_libraries(io PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(io PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
@@ -39,7 +38,6 @@ set(model_cases model/constraints.cpp model/ranks.cpp model/resume.cpp model/shr
   model/training.cpp model/wanda.cpp)
 add_library(model_suite OBJECT ${model_cases} model/checkpoints.cpp model/failures.cpp
   model/recipes.cpp)
-target_compile_options(model_suite PUBLIC -O0)
 target_link_libraries(model_suite PUBLIC test_support nlohmann_json::nlohmann_json)
 target_compile_definitions(model_suite PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 add_suite(model model/on_threads.cpp)
@@ -56,20 +54,19 @@ endif()
 
 if(TARGET secateur_cli)
   add_suite(cli cli/pack.cpp cli/prune.cpp cli/quantize.cpp cli/recipe.cpp)
-  target_compile_options(cli PRIVATE -O0)
   add_dependencies(cli secateur_cli)
   target_link_libraries(cli PRIVATE nlohmann_json::nlohmann_json)
   target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>"
     SECATEUR_HAS_CUDA=$<BOOL:${SECATEUR_ENABLE_CUDA}>)
 
   add_subdirectory(../examples/engine engine)
-  target_compile_options(engine PRIVATE -O0)
   add_test(NAME engine COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/engine/check.py
     $<TARGET_FILE:engine> $<TARGET_FILE:secateur_cli>)
 endif()
 
 # tests/peers loads this from Python.
 add_library(bridge MODULE EXCLUDE_FROM_ALL peers/bridge.cpp)
+target_compile_options(bridge PRIVATE ${long_running})
 target_link_libraries(bridge PRIVATE secateur::secateur)
 
 add_executable(no_exceptions build/no_exceptions.cpp)
