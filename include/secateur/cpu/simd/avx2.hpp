@@ -16,23 +16,30 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// For each byte of a mask and each lane: 8 plus the number of the lane's value, or 0 if pruned.
-template <class Index>
+/// For each byte of a mask and each lane, the index that brings the lane's value there. For a
+/// permutation it is 8 plus the value's number, or 0 if pruned. For a shuffle of bfloat16 it names
+/// the two bytes of the upper half, and a byte with its top bit set gives zero.
+template <class T>
 struct spread_table {
   constexpr spread_table() {
+    constexpr bool shuffled = std::same_as<T, bfloat16>;
     for (unsigned bits = 0; bits < 256; ++bits) {
-      Index next = 8;
+      std::uint32_t next = shuffled ? 0x0100ffff : 8;
       for (unsigned lane = 0; lane < 8; ++lane) {
-        places[bits][lane] = (bits >> lane & 1U) != 0 ? next++ : 0;
+        places[bits][lane] = shuffled ? 0xffffffff : 0;
+        if ((bits >> lane & 1U) != 0) {
+          places[bits][lane] = next;
+          next += shuffled ? 0x02020000 : 1;
+        }
       }
     }
   }
 
-  alignas(32) Index places[256][8] = {};
+  alignas(32) std::uint32_t places[256][8] = {};
 };
 
-template <class Index>
-inline constexpr spread_table<Index> spreads;
+template <class T>
+inline constexpr spread_table<T> spreads;
 
 /// The primitives of simd/portable.hpp.
 struct avx2 {
@@ -209,10 +216,13 @@ struct avx2 {
     }
 
    private:
-    template <class T, class Index = std::int32_t>
+    template <class T>
     [[SECATEUR_TARGET]] static __m256 eight(const std::byte* values, std::uint32_t bits,
                                             [[maybe_unused]] const byte_scale& scale) {
       const auto* const narrow = reinterpret_cast<const __m128i*>(values);
+      const auto& table = spreads<std::conditional_t<std::same_as<T, bfloat16>, T, float>>;
+      const __m256i places =
+          _mm256_load_si256(reinterpret_cast<const __m256i*>(table.places[bits]));
       __m256i wide;
       if constexpr (std::same_as<T, float>) {
         wide = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
@@ -225,11 +235,10 @@ struct avx2 {
       } else if constexpr (std::same_as<T, half>) {
         wide = _mm256_castps_si256(_mm256_cvtph_ps(_mm_loadu_si128(narrow)));
       } else {
-        wide = _mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(narrow)), 16);
+        return _mm256_castsi256_ps(
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(narrow)), places));
       }
       // The permutation reads three bits of each place, and the sign clears lanes whose place is 0.
-      const __m256i places =
-          _mm256_load_si256(reinterpret_cast<const __m256i*>(spreads<Index>.places[bits]));
       return _mm256_castsi256_ps(
           _mm256_sign_epi32(_mm256_permutevar8x32_epi32(wide, places), places));
     }
