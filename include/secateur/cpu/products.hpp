@@ -208,7 +208,7 @@ void multiply_bitmask(cpu& ex, const bitmask_product<host>& product) {
     dispatch(ex.instructions(), [&product, &tail, first, last]<class Isa>(Isa) {
       // As many sums as the registers hold.
       constexpr int width = sizeof(typename Isa::floats);
-      constexpr int alone = width == 64 ? band : width == 32 ? 2 : 1;
+      constexpr int alone = width >= 32 ? band : 1;
       constexpr int batched = width == 64 ? band : 1;
       const std::int64_t end = std::min(last * band, product.rows);
       for (std::int64_t top = first * band; top < end; top += band) {
