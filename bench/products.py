@@ -80,7 +80,7 @@ def pytorch(weights: torch.Tensor, x: torch.Tensor) -> list[Product]:
 
 
 def cold_ms(run: Product) -> list[float]:
-    time.sleep(0.02)  # until the threads of the contender before have stopped spinning
+    time.sleep(0.25)  # OpenMP's threads spin for 200 ms after the contender before
     times: list[float] = []
     while len(times) < 5 and sum(times) < 100:
         library.read_floats(address(other_data), count(len(other_data)))
