@@ -69,7 +69,7 @@ def shrink_and_compare(model, x, *example, **options):
             assert fresh.weight.shape == layer.weight.shape
         elif isinstance(layer, nn.Linear):
             assert layer.weight.shape == (layer.out_features, layer.in_features)
-        elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+        elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and layer.track_running_stats:
             assert layer.running_var.shape == (layer.num_features,)
         elif isinstance(layer, nn.PReLU):
             assert layer.weight.shape == (layer.num_parameters,)
@@ -205,6 +205,12 @@ def in_place(_, x):
     return x
 
 
+def added_in_place(_, x):
+    y = x.detach()
+    y += 1
+    return x * y
+
+
 @pytest.mark.parametrize(
     ("function", "part", "cause"),
     [
@@ -218,6 +224,18 @@ def in_place(_, x):
         (None, nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), "computed from other"),
         (lambda _, x: x + 1, None, r"add\(\) turns"),
         (in_place, None, r"sigmoid_\(\) turns"),
+        (lambda _, x: x * x.sigmoid_(), None, r"sigmoid_\(\) turns"),
+        (lambda _, x: x * functional.hardsigmoid(x.detach(), True), None, r"sigmoid\(\) turns"),
+        (lambda m, x: x * m.p(x), nn.Hardsigmoid(inplace=True), 'Hardsigmoid "p" turns'),
+        (added_in_place, None, r"add\(\) turns"),
+        (lambda m, x: x * m.a.out_features**0.5, None, 'reads "a.out_features"'),
+        (lambda m, x: x * 2 if m.b.in_features > 7 else x, None, 'reads "b.in_features"'),
+        (lambda m, x: m.p(x) / m.p.num_parameters, nn.PReLU(8), 'reads "p.num_parameters"'),
+        (
+            lambda m, x: m.p(x) / m.p.num_features,
+            nn.BatchNorm1d(8, affine=False, track_running_stats=False),
+            'reads "p.num_features"',
+        ),
         (lambda _, x: x.view(-1, 8), None, "fixed in the code"),
         (lambda _, x: x / x.size(-1), None, "uses their number"),
         (lambda _, x: x - x.mean(-1, keepdim=True), None, r"mean\(\)"),
@@ -260,6 +278,53 @@ def test_what_is_needed_stays_and_the_rest_goes():
     zero(model.b, [0])
     shrink_and_compare(model, x)
     assert model.b.weight.shape == (2, 1)
+
+
+def test_sizes_and_aliases_that_do_not_matter_are_no_obstacle():
+    def gate(m, x):
+        return x * m.p(x).sigmoid_() * m.a.in_features / m.b.out_features
+
+    model = between(gate, p=nn.Linear(8, 8))
+    shrink_and_compare(model, torch.randn(3, 4).double())
+    assert model.p.weight.shape == (6, 6)
+
+
+@pytest.mark.parametrize(
+    ("layer", "attribute"),
+    [
+        (nn.Embedding(9, 8), "embedding_dim"),
+        (nn.ConvTranspose1d(8, 8, 1), "out_channels"),
+        (nn.Conv1d(8, 8, 1), "out_channels"),
+        (nn.Conv1d(8, 8, 1, groups=8), "groups"),
+    ],
+)
+def test_channels_whose_number_is_read_stay(layer, attribute):
+    def forward(m, x):
+        return m.b(m.a(x if embeds else m.first(x)) * getattr(m.a, attribute))
+
+    embeds = isinstance(layer, nn.Embedding)
+    last = nn.Linear(8, 2) if embeds else nn.Conv1d(8, 2, 1)
+    model = Net(forward, first=nn.Conv1d(3, 8, 1), a=layer, b=last)
+    rule = {"names": "a.weight", "by": "l1", "sparsity": 0.5}
+    with torch.no_grad():
+        layer.weight.transpose(0, int(embeds or layer.transposed))[:4] = 0
+        getattr(layer, "bias", torch.ones(4))[:4] = 0
+    with pytest.raises(secateur.Error, match=f'reads "a.{attribute}"'):
+        secateur.shrink(model)
+    if not embeds:
+        with pytest.warns(UserWarning, match=f'reads "a.{attribute}"'):
+            secateur.couple(model, {"rules": [rule]})
+
+
+@pytest.mark.parametrize("pruned", [[0, 1], [1, 2, 3], [0, 1, 2, 3]])
+def test_squeeze_keeps_the_axis_of_the_channels(pruned):
+    def forward(m, x):
+        return m.b(functional.adaptive_avg_pool2d(m.a(x), 1).squeeze())
+
+    model = Net(forward, a=conv(3, 4), b=nn.Linear(4, 5))
+    zero(model.a, pruned)
+    shrink_and_compare(model, torch.randn(4, 3, 3, 3))
+    assert model.b.in_features == 2
 
 
 def test_a_tied_embedding_stays_tied():

@@ -115,6 +115,8 @@ class Ledger:
         self._readings: list[tuple[Integers, Integers]] = []
         self._pruned: list[Integers] = []
         self.frozen: dict[Tensor, int] = {}
+        #: Axes that `squeeze()` would drop if they were left with one channel.
+        self.squeezed: list[Integers] = []
 
     def cause(self, text: str) -> int:
         number = LIVE - 1 - len(self.causes)

@@ -3,7 +3,7 @@
 import inspect
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -63,6 +63,24 @@ def _may_change_batch(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
     return bool(by_axis and first == 0) or name in ("repeat", "repeat_interleave", "rearrange")
 
 
+def _may_change_alias(root: nn.Module, node: fx.Node) -> bool:
+    """Whether it works in place on a tensor that other nodes may read or view."""
+
+    def layer(one: fx.Node) -> nn.Module | None:
+        return root.get_submodule(str(one.target)) if one.op == "call_module" else None
+
+    module = layer(node)
+    options = node.meta | node.kwargs if module is None else vars(module)
+    name = getattr(node.target, "__name__", node.target) if module is None else ""
+    if not options.get("inplace") and not str(name).endswith("_"):
+        return False
+    while node.all_input_nodes and not isinstance(layer(node), _layers.Weighted | _NormBase):
+        node = node.all_input_nodes[0]
+        if len(node.users) > 1:
+            return True
+    return False
+
+
 def _call(rule: Callable[..., object], *args: object, **kwargs: object) -> object:
     try:
         inspect.signature(rule).bind(*args, **kwargs)
@@ -98,11 +116,20 @@ class Follower:
                 value = replace(value, shape=shape)
             if isinstance(value, Flow):
                 self.ledger.note(value)
-                if not node.users:  # it may have been computed in place, for an alias
+                is_same = np.array_equal(value.states, getattr(given[0], "states", ()))
+                if not node.users or (not is_same and _may_change_alias(trace.root, node)):
                     self.ledger.read(value.ids, value.states)
             if not trace.shapes and _may_change_batch(node, values):
                 values |= {key: Number.ANY for key, old in values.items() if old is Number.BATCH}
             values[node] = value
+
+    def hold_sizes(self, trace: Trace) -> None:
+        """Once every graph is followed. The numbers that the code reads must not change."""
+        for path, attribute in trace.sizes_read:
+            module = trace.root.get_submodule(path)
+            ids = _layers.counted_by(self.ledger, module, self.sizes.get(path), attribute)
+            text = f'the model reads "{path}.{attribute}", which would change'
+            self.ledger.read(ids, self.ledger.cause(text))
 
     def _hold(self, given: Sequence[object], cause: int) -> None:
         """These are used as they are."""
@@ -218,6 +245,8 @@ class Follower:
             assert isinstance(found, Flow)
             cause = self.ledger.cause(f"the indices from {self._subject} are used")
             return found, found.disturbed(cause)
+        if name == "squeeze" and not args and not kwargs:
+            self.ledger.squeezed.append(x.ids)
         if name in _rearranging.OPERATIONS:
             return _call(_rearranging.OPERATIONS[name], x, *args, **kwargs)
         raise LostError
@@ -346,8 +375,10 @@ class Follower:
         return replace(first, ids=np.concatenate(ids), states=np.concatenate(states), gap=gap)
 
 
-def follow(model: nn.Module, traces: Iterable[Trace], nonzero: Nonzero) -> Follower:
+def follow(model: nn.Module, traces: Sequence[Trace], nonzero: Nonzero) -> Follower:
     follower = Follower(model, Ledger(nonzero))
     for trace in traces:
         follower.follow(trace)
+    for trace in traces:
+        follower.hold_sizes(trace)
     return follower

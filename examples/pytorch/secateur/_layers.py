@@ -25,6 +25,10 @@ def _cause_of(given: object) -> int:
     return given.cause if isinstance(given, Other) else LIVE
 
 
+def _output_axis(module: nn.Module) -> int:
+    return int(isinstance(module, nn.Embedding) or getattr(module, "transposed", False))
+
+
 def _shifted(ledger: Ledger, x: Flow, module: nn.Module, name: str, attribute: str) -> Flow:
     if (shift := _own(module, attribute)) is None:
         return x
@@ -53,7 +57,7 @@ def weighted(ledger: Ledger, module: Weighted, name: str, given: object) -> Flow
     assert weight is not None
     is_convolution, is_embedding = isinstance(module, _ConvNd), isinstance(module, nn.Embedding)
     groups = module.groups if isinstance(module, _ConvNd) else 1
-    out_axis = int(is_embedding or getattr(module, "transposed", False))
+    out_axis = _output_axis(module)
     axis = 1 - weight.ndim
     entry = ledger.entry(weight, groups)
     entry.outputs.add(out_axis)
@@ -141,6 +145,15 @@ def is_plain_convolution(module: nn.Module) -> TypeGuard[_ConvNd]:
 
 def size_of(module: _NormBase) -> Tensor:
     return torch.empty(module.num_features, device="meta")
+
+
+def counted_by(ledger: Ledger, module: nn.Module, size: Tensor | None, attribute: str) -> Integers:
+    """The channels that an attribute such as `in_features` depends on. `size` is a norm's."""
+    tensor = (module._parameters | module._buffers).get("weight") if size is None else size
+    entry = None if tensor is None else ledger.entries.get(tensor)
+    if entry is None or (attribute == "groups" and entry.groups == 1):
+        return np.empty(0, np.int64)
+    return entry.along(_output_axis(module) ^ attribute.startswith("in_"))
 
 
 def restate_sizes(module: nn.Module, groups: int) -> None:

@@ -85,6 +85,9 @@ def _going(ledger: Ledger, slots: Sequence[Slot], exclude: Sequence[str]) -> lis
             excluded.add(slot.name)
             for ids in outputs(slot):
                 ledger.read(ids, LIVE)
+    for ids in ledger.squeezed:
+        going = ids[ledger.verdicts()[ids] == ZERO]
+        ledger.read(going[max(len(ids) - 2, 0) :], LIVE)
     verdicts = ledger.verdicts()
     for slot in slots:
         for ids in outputs(slot):
@@ -129,7 +132,7 @@ def shrink(model: ModuleT, example: Example = None, *, exclude: Sequence[str] = 
     root = unwrap(model)
     slots = _slots(root)
     pruners = _check_plain(root, slots)
-    follower = follow(root, traces(root, example), _nonzero)
+    follower = follow(root, list(traces(root, example)), _nonzero)
     ledger = follower.ledger
     known = [(slot, ledger.entries[slot.get()]) for slot in slots if slot.get() in ledger.entries]
     going = _going(ledger, slots, [exclude] if isinstance(exclude, str) else exclude)

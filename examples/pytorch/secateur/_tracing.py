@@ -2,17 +2,32 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _NormBase
 
+from ._layers import Weighted
 from ._modules import unwrap
 from ._native import Error
 
 #: An input of the model, or a tuple of its positional arguments.
 Example: TypeAlias = Tensor | tuple[object, ...] | None
+
+#: The attributes that shrinking restates.
+_SIZES = (
+    "embedding_dim",
+    "groups",
+    "in_channels",
+    "in_features",
+    "num_features",
+    "num_parameters",
+    "out_channels",
+    "out_features",
+)
 
 
 class Trace(NamedTuple):
@@ -21,6 +36,8 @@ class Trace(NamedTuple):
     graph: fx.Graph
     #: Of the tensors that an example gave.
     shapes: dict[fx.Node, tuple[int, ...]]
+    #: The layers and attributes, such as `in_features`, whose values became constants of the graph.
+    sizes_read: list[tuple[str, str]]
 
 
 def standard_class(module: nn.Module) -> type[nn.Module] | None:
@@ -32,8 +49,42 @@ def standard_class(module: nn.Module) -> type[nn.Module] | None:
     return base if same and "forward" not in module.__dict__ else None
 
 
+class _Proxy(fx.Proxy):
+    """torch.fx records `x += y` as `x + y`, which hides that it changes the aliases of x."""
+
+    def _in_place(self, function: Callable[..., object], other: object) -> fx.Proxy:
+        result = self.tracer.create_proxy("call_function", function, (self, other), {})
+        result.node.meta["inplace"] = True
+        return result
+
+    def __iadd__(self, other: object) -> fx.Proxy:
+        return self._in_place(operator.add, other)
+
+    def __isub__(self, other: object) -> fx.Proxy:
+        return self._in_place(operator.sub, other)
+
+
+class _Watching(dict[str, Any]):
+    """A module's children, where PyTorch looks last for an attribute. It has the sizes too."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module._modules)
+        self.sizes = {key: module.__dict__.pop(key) for key in _SIZES if key in module.__dict__}
+        self.read: set[str] = set()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.sizes or super().__contains__(key)
+
+    def __missing__(self, key: str) -> object:
+        self.read.add(key)
+        return self.sizes[key]
+
+
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         is_layer = standard_class(m) is not None and not isinstance(m, nn.Sequential)
@@ -50,6 +101,16 @@ def _stand_in(module: nn.Module, training: bool, made: dict[nn.Module, nn.Module
         for key, child in module._modules.items():
             twin._modules[key] = None if child is None else _stand_in(unwrap(child), training, made)
     return made[module]
+
+
+def _trace(root: nn.Module, defaults: dict[str, Any]) -> Trace:
+    watched: dict[str, _Watching] = {}
+    for path, module in list(root.named_modules()):
+        if isinstance(module, Weighted | _NormBase | nn.PReLU):
+            watched[path] = module.__dict__["_modules"] = _Watching(module)
+    graph = _Tracer().trace(root, defaults or None)
+    read = [(path, key) for path, one in watched.items() for key in sorted(one.read)]
+    return Trace(root, graph, {}, read)
 
 
 class _Measuring(fx.Interpreter):
@@ -85,8 +146,7 @@ def traces(model: nn.Module, example: Example) -> Iterator[Trace]:
     defaults = {one.name: one.default for one in rest if one.default is not one.empty}
     for training in (False, True):
         try:
-            root = _stand_in(model, training, {})
-            trace = Trace(root, _Tracer().trace(root, defaults or None), {})
+            trace = _trace(_stand_in(model, training, {}), defaults)
         except Exception as error:
             raise Error(
                 f"secateur: torch.fx cannot trace {type(model).__name__} in "
