@@ -91,6 +91,16 @@ def test_attention_gives_each_projection_its_own_input():
     assert_same(keep_of(pruner), expected)
 
 
+def test_one_weight_for_all_projections_pools_their_inputs():
+    layer, query, memory = nn.MultiheadAttention(8, 2), torch.randn(3, 8), torch.randn(5, 8)
+    expected = expected_keep(layer.in_proj_weight, torch.cat([query, memory]))
+    pruner = secateur.Pruner(layer, by_wanda(names="in_proj_weight", per_row=0.5))
+    with pruner.calibrating():
+        layer(query, memory, memory)
+    pruner.next_round()
+    assert_same(keep_of(pruner)["in_proj_weight"], expected)
+
+
 def test_arrays_take_their_inputs():
     w, x = torch.randn(6, 10), torch.randn(4, 10)
     mask = secateur.allocate(w.numpy(), 0.5, scope="row", by="wanda", inputs=x.numpy())
