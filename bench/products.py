@@ -134,8 +134,9 @@ def main() -> None:
             x = torch.randn(batch, COLUMNS).to(dtype).float()
             contenders = [(name, ours(x)) for name in sets]
             contenders += [(peers[0], form) for form in pytorch(w, x)]
-            if arrays:
+            if dtype == torch.float32:
                 contenders.append((peers[1], eigen("multiply_eigen_dense", [w], x)))
+            if arrays:
                 contenders += [(peers[2], form) for form in pytorch(csr, x)]
                 contenders.append((peers[3], eigen("multiply_eigen_csr", arrays, x)))
             ms = race(contenders, x.double() @ w.double().T)
