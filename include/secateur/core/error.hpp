@@ -69,6 +69,13 @@ template <class Error>
 #endif
 }
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void fail_with(const std::string& cause) {
+  detail::raise(error(cause));
+}
+
+/// One copy serves literals of every length.
+[[gnu::noinline]] inline void append_text(std::string& text, const char* part) { text += part; }
+
 template <class Part>
 void append_text(std::string& text, const Part& part) {
   if constexpr (std::is_arithmetic_v<Part>) {
@@ -91,7 +98,7 @@ std::string concat(const Parts&... parts) {
 
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  detail::raise(error(concat(parts...)));
+  fail_with(concat(parts...));
 }
 
 template <class T>

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <type_traits>
 #include <utility>
 
 #include "secateur/core/executor.hpp"
@@ -307,11 +309,12 @@ class lowest_selector {
   std::atomic<bool> nan_ = false;
 };
 
-/// Writes each tensor's `bits.result`. Returns false if a key is NaN.
-template <class Key>
+/// Writes each tensor's `bits.result`. Returns false if a key is NaN. A caller that has no
+/// limits does not compile their search.
+template <class Key, class Limits = std::nullptr_t>
 [[nodiscard]] bool select_lowest_keys(cpu& ex, const key_source<Key>* sources, std::int64_t tensors,
                                       const selection_bits* bits, std::int64_t k,
-                                      const count_limits* limits = nullptr) {
+                                      Limits limits = nullptr) {
   scratch_scope scratch(ex);
   auto* const starts = scratch.take<std::int64_t>(tensors + 1);
   starts[0] = 0;
@@ -321,7 +324,12 @@ template <class Key>
   const key_sequence<Key> keys{sources, starts, tensors};
   if (keys.size() > tuning_of(ex).cached_keys) {
     lowest_selector<Key> selector(ex, keys, bits, k);
-    return limits != nullptr ? selector.run_within(limits) : selector.run();
+    if constexpr (!std::is_null_pointer_v<Limits>) {
+      if (limits != nullptr) {
+        return selector.run_within(limits);
+      }
+    }
+    return selector.run();
   }
 
   Key* const all = scratch.take<Key>(key_room(keys.size()));
