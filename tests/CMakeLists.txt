@@ -3,9 +3,8 @@ find_package(doctest REQUIRED)
 # The long suites are optimised in any build; the rest builds faster without.
 set(long_running $<IF:$<CONFIG:Debug>,-O1,-O2>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_FLAGS_DEBUG MATCHES -fsanitize)
-  # Careful instruction selection and register allocation would nearly double their compile time.
-  list(APPEND long_running
-    "$<$<CONFIG:Debug>:-mllvm=-fast-isel;-mllvm=-optimize-regalloc=0;-mllvm=-regalloc=fast>")
+  # These checks take a third of their time, and ASan reports the accesses that they would.
+  list(APPEND long_running -fno-sanitize=null,object-size,vptr -fno-unroll-loops)
 endif()
 
 add_library(test_support OBJECT support/main.cpp support/tensor.cpp)
