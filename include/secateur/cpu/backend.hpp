@@ -162,8 +162,7 @@ struct backend<cpu> {
   /// that comes to k once each tensor's part is held to its limits.
   template <class FieldAt, class Limits = std::nullptr_t>
   static void select_lowest(cpu& ex, std::int64_t tensors, const FieldAt& field_at,
-                            const selection_bits* bits, std::int64_t k,
-                            Limits limits = nullptr) {
+                            const selection_bits* bits, std::int64_t k, Limits limits = nullptr) {
     select(ex, tensors, field_at, bits, [&](const auto* sources) {
       return select_lowest_keys(ex, sources, tensors, bits, k, limits);
     });

@@ -32,6 +32,18 @@ struct padded_tail {
   std::byte values[2 * product_step * sizeof(T)] = {};
 };
 
+/// Whether the lanes are spread by a table, whose places are found for many steps at once.
+template <class Lanes>
+concept has_lookup = requires { typename Lanes::lookup; };
+
+template <class Lanes, int Rows, std::int64_t Steps>
+struct lookups {};
+
+template <has_lookup Lanes, int Rows, std::int64_t Steps>
+struct lookups<Lanes, Rows, Steps> {
+  alignas(64) typename Lanes::lookup of[Rows][Steps];
+};
+
 /// `Rows` rows times `Batch` vectors. Past the last of either, a tile repeats it.
 template <class Isa, class T, int Rows, int Batch>
 class product_tile {
@@ -60,6 +72,7 @@ class product_tile {
       if (step == bits_end) {
         fetch_bits(step);
         bits_end = std::min(steps, step + segment);
+        look_up(bits_end - step);
       }
       if (step == scale_end) {
         fetch_scales();
@@ -113,6 +126,18 @@ class product_tile {
     }
   }
 
+  /// May go past the last step; those results are not used.
+  SECATEUR_INLINE void look_up([[maybe_unused]] std::int64_t steps) {
+    if constexpr (has_lookup<lanes>) {
+      for (std::int64_t step = 0; step < steps; step += 8) {
+        SECATEUR_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          lanes::look_up(bits_[r] + step, lookups_.of[r] + step);
+        }
+      }
+    }
+  }
+
   SECATEUR_INLINE void fetch_scales() {
     if constexpr (std::same_as<T, byte_code>) {
       for (int r = 0; r < Rows; ++r) {
@@ -139,9 +164,11 @@ class product_tile {
     const std::int64_t origin = first - first % segment;
     std::int64_t step = first;
     // With one vector there is so little arithmetic that a prefetch for every step would show.
+    // Floats can take a line a step, though, and beside the work of a table it is worth it.
+    constexpr int again = has_lookup<lanes> && sizeof(T) == 4 ? 512 : 0;
     for (; Batch == 1 && step + 1 < last; step += 2) {
       add_step<512>(sums, next, scales, step, origin);
-      add_step<0>(sums, next, scales, step + 1, origin);
+      add_step<again>(sums, next, scales, step + 1, origin);
     }
     for (; step < last; ++step) {
       add_step<1024>(sums, next, scales, step, origin);
@@ -168,10 +195,14 @@ class product_tile {
       if constexpr (Ahead > 0) {
         prefetch<1>(next[r], Ahead);
       }
-      const std::uint64_t bits = widened(bits_[r][step - origin]);
       lanes weights;
-      weights.template spread<T>(next[r], static_cast<std::uint32_t>(bits), scales[r]);
-      next[r] += std::popcount(bits) * sizeof(T);
+      if constexpr (has_lookup<lanes>) {
+        weights.template spread<T>(next[r], lookups_.of[r][step - origin], scales[r]);
+      } else {
+        const std::uint64_t bits = widened(bits_[r][step - origin]);
+        weights.template spread<T>(next[r], static_cast<std::uint32_t>(bits), scales[r]);
+        next[r] += std::popcount(bits) * sizeof(T);
+      }
       SECATEUR_UNROLL
       for (int b = 0; b < Batch; ++b) {
         sums[r][b].add_product(weights, inputs[b]);
@@ -196,6 +227,7 @@ class product_tile {
   const float* in_[Batch];
   byte_scale scales_[Rows];
   alignas(64) std::uint16_t bits_[Rows][segment];
+  lookups<lanes, Rows, segment> lookups_;
 };
 
 template <class T>

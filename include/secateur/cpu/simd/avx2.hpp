@@ -202,12 +202,24 @@ struct avx2 {
       _mm256_storeu_ps(data + 8, high_);
     }
 
+    /// Each byte of a step's bits, as the offset of its row in a table. It has as many bits set.
+    struct lookup {
+      std::uint16_t low, high;
+    };
+
+    /// For 8 steps. Scalar code would spend more on these than on the product.
+    [[SECATEUR_TARGET]] static void look_up(const std::uint16_t* bits, lookup* out) {
+      const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bits));
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out),
+                          _mm256_slli_epi16(_mm256_cvtepu8_epi16(bytes), 5));
+    }
+
+    /// Moves `values` past those that it takes.
     template <class T>
-    [[SECATEUR_TARGET]] void spread(const std::byte* values, std::uint32_t bits,
+    [[SECATEUR_TARGET]] void spread(const std::byte*& values, const lookup& bits,
                                     const byte_scale& scale) {
-      const std::uint32_t first = bits & 0xffU;
-      low_ = eight<T>(values, first, scale);
-      high_ = eight<T>(values + _mm_popcnt_u32(first) * sizeof(T), bits >> 8U, scale);
+      low_ = eight<T>(values, bits.low, scale);
+      high_ = eight<T>(values, bits.high, scale);
     }
 
     [[SECATEUR_TARGET]] void add_product(const sixteen& a, const sixteen& b) {
@@ -217,15 +229,21 @@ struct avx2 {
 
    private:
     template <class T>
-    [[SECATEUR_TARGET]] static __m256 eight(const std::byte* values, std::uint32_t bits,
+    [[SECATEUR_TARGET]] static __m256 eight(const std::byte*& next, std::uint64_t offset,
                                             [[maybe_unused]] const byte_scale& scale) {
+      const std::byte* const values = next;
       const auto* const narrow = reinterpret_cast<const __m128i*>(values);
       const auto& table = spreads<std::conditional_t<std::same_as<T, bfloat16>, T, float>>;
-      const __m256i places =
-          _mm256_load_si256(reinterpret_cast<const __m256i*>(table.places[bits]));
+      const __m256i places = _mm256_load_si256(
+          reinterpret_cast<const __m256i*>(reinterpret_cast<const char*>(&table) + offset));
+      // g++ would count 16 bits, and so wait for the count before, or else clear a register first.
+      // Naming `places` puts this after their load, so that the offset needs no copy.
+      asm("popcnt %0, %0" : "+r"(offset) : "x"(places) : "cc");
+      next += offset * sizeof(T);
       __m256i wide;
       if constexpr (std::same_as<T, float>) {
         wide = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
+        asm("" : "+x"(wide));  // on Zen 3 a permutation from memory is slower than the two apart
       } else if constexpr (std::same_as<T, byte_code>) {
         // In the low bits of 2^23 a byte is a float already.
         wide = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(detail::load<long long>(values))) ^
