@@ -3,7 +3,7 @@ find_package(doctest REQUIRED)
 # The long suites are optimised in any build; the rest builds faster without.
 set(long_running $<IF:$<CONFIG:Debug>,-O1,-O2>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_FLAGS_DEBUG MATCHES -fsanitize)
-  # These checks take a third of their time, and ASan reports the accesses that they would.
+  # These checks are slow to compile and to run, and ASan reports most of what they would.
   list(APPEND long_running -fno-sanitize=null,object-size,vptr -fno-unroll-loops)
 endif()
 

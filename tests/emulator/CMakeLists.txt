@@ -6,8 +6,6 @@ target_compile_options(emulator PUBLIC $<$<CXX_COMPILER_ID:Clang>:-fsanitize-add
 target_compile_features(emulator PUBLIC cxx_std_20)
 
 add_gpu_suite(emulated runtime_calls.cpp)
-# That check takes a quarter of this suite's time. The CPU's suites keep it.
-target_compile_options(emulated PRIVATE -fno-sanitize=pointer-overflow)
 target_compile_options(emulator PRIVATE ${long_running})
 target_link_libraries(emulated PRIVATE emulator secateur::secateur)
 
