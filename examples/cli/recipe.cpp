@@ -14,7 +14,7 @@ namespace cli {
 namespace {
 
 /// A file does not say what its tensors are, so this goes by rank and by the usual names.
-sec::layer_kind guess_kind(const stored_tensor& tensor, bool has_bias) {
+sec::layer_kind usual_kind(const stored_tensor& tensor, bool has_bias) {
   if (tensor.shape.size() > 2) {
     return tensor.shape.size() <= 5 ? sec::layer_kind::convolution : sec::layer_kind::other;
   }
@@ -42,7 +42,7 @@ sec::model describe_model(const safetensors_model& file, const safetensors_model
       const stored_tensor* const bias = sibling_bias(file, tensor);
       result.add(
           tensor.name, view_of(tensor),
-          {.kind = guess_kind(tensor, bias != nullptr), .bias = bias != nullptr ? bias->name : ""});
+          {.kind = usual_kind(tensor, bias != nullptr), .bias = bias != nullptr ? bias->name : ""});
     }
     const stored_tensor* const gradient =
         gradients != nullptr ? gradients->find(tensor.name) : nullptr;

@@ -45,7 +45,7 @@ inline std::int64_t read_count(json_fields fields, const char* key) {
 
 template <class Layer>
 void read_layer(json_fields& fields, Layer& layer) {
-  layer.kind = json_fields::as_choice("kind", fields.at("kind"), layer_kind::transposed_linear);
+  layer.kind = json_fields::as_choice("kind", fields.at("kind"), layer_kind::auxiliary);
   layer.groups = fields.need<std::int64_t>("groups");
   layer.bias = fields.need<std::string>("bias");
 }

@@ -158,7 +158,7 @@ inline rule read_rule(json_fields& fields, const criterion_table& own) {
   result.names = read_names(fields, selector(fields, "names"));
   for (const nlohmann::json* kind : selector(fields, "kinds")) {
     fields.look_at(*kind);
-    result.kinds.push_back(json_fields::as_choice("kinds", *kind, layer_kind::transposed_linear));
+    result.kinds.push_back(json_fields::as_choice("kinds", *kind, layer_kind::auxiliary));
   }
   fields.read("exclude", result.exclude);
   result.by = find_criterion(fields.get<std::string>("by").value_or("level"), own);
@@ -225,7 +225,7 @@ inline recipe recipe_from(const nlohmann::json& object, const criterion_table& o
   });
   each("layers entry ", layers, result.layers, [](json_fields& facts) {
     layer_facts made{read_names(facts, selector(facts, "names")),
-                     facts.choice("kind", layer_kind::transposed_linear),
+                     facts.choice("kind", layer_kind::auxiliary),
                      facts.get<std::int64_t>("groups")};
     facts.refuse_others();
     return made;

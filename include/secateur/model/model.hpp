@@ -4,30 +4,16 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "secateur/core/any_tensor.hpp"
+#include "secateur/model/layer.hpp"
 
 namespace SECATEUR_NAMESPACE {
-
-/// What a weight is, which says where its output channels lie. The layouts are PyTorch's.
-enum class layer_kind : std::uint8_t {
-  other,                   ///< Outputs on axis 0.
-  linear,                  ///< [out, in]
-  convolution,             ///< [out, in / groups, kernel...]
-  transposed_convolution,  ///< [in, out / groups, kernel...]
-  embedding,               ///< [entries, out]
-  transposed_linear,       ///< [in, out], as in GPT-2. A rule for `linear` selects it too.
-};
-
-inline std::string to_string(layer_kind kind) {
-  constexpr const char* names[] = {
-      "other", "linear", "convolution", "transposed_convolution", "embedding", "transposed_linear"};
-  return names[static_cast<std::size_t>(kind)];
-}
 
 /// Says that a tensor is one rank's slice of a larger one. It may be all of that, or empty.
 struct shard {
@@ -71,6 +57,11 @@ struct tensor_options {
   bool pinned_to_host = false;
   /// Without it, every rank has the whole tensor. Its gradient and state are sliced alike.
   std::optional<secateur::shard> shard = {};
+  /// The keys of state whose elements are not the weight's, such as a preconditioner or a moment in
+  /// a rotated basis. It is never masked, whatever its shape.
+  std::set<std::string> unmasked_state = {};
+  /// For a layout that no kind has. By default they are `axes_of` the kind.
+  std::optional<layer_axes> axes = {};
 };
 
 struct model_tensor : tensor_options {

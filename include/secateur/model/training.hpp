@@ -69,7 +69,8 @@ class masking {
     }
     add(tensor.values, "");
     for (const auto& state : tensor.state) {
-      if (state.second.floating_dtype() && state.second.shape() == tensor.values.shape()) {
+      if (state.second.floating_dtype() && state.second.shape() == tensor.values.shape() &&
+          !tensor.unmasked_state.contains(state.first)) {
         add(state.second, "the optimizer state of ");
       }
     }
