@@ -181,12 +181,13 @@ struct backend<cpu> {
     });
   }
 
-  /// Prunes the k lowest units at each index of the middle axis.
+  /// Prunes the k lowest units at each index of the middle axis, in each of `layers` such splits.
   template <class Field>
   static void select_in_rows(cpu& ex, const Field& field, const selection_bits& bits,
-                             const axis_split& rows, std::int64_t k) {
-    select(ex, 1, only<Field>{field}, &bits,
-           [&](const auto* source) { return select_row_keys(ex, *source, rows, k, bits.result); });
+                             const axis_split& rows, std::int64_t k, std::int64_t layers = 1) {
+    select(ex, 1, only<Field>{field}, &bits, [&](const auto* source) {
+      return select_row_keys(ex, *source, rows, layers, k, bits.result);
+    });
   }
 
   /// Keeps the n highest of every m units along the middle axis.

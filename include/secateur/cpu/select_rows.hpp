@@ -7,7 +7,7 @@
 #include "secateur/cpu/select_lowest.hpp"
 
 // Prunes the k lowest keys of each row. Row r is the keys (o, r, i) of an axis_split: `outer`
-// pieces of `inner` keys each.
+// pieces of `inner` keys each. A stack has `layers` such splits, one after another.
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -76,14 +76,15 @@ bool select_in_whole_rows(cpu& ex, const key_source<Key>& source, const axis_spl
 /// Rows of many pieces are copied out several at a time, so that each read and write is a run.
 template <class Key>
 bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_split& rows,
-                          std::int64_t k, std::uint64_t* result) {
+                          std::int64_t layers, std::int64_t k, std::uint64_t* result) {
   const std::int64_t length = rows.outer * rows.inner;
   const std::int64_t room = key_room(length);
   const std::int64_t words = word_count(length);
   const std::int64_t batch = std::clamp<std::int64_t>(
       std::min({4 * tuning_of(ex).cached_keys / room, tile_size / rows.inner, std::int64_t{32}}), 1,
       rows.extent);
-  const work_split work(ex, ceil_div(rows.extent, batch), batch * length);
+  const std::int64_t batches = ceil_div(rows.extent, batch);
+  const work_split work(ex, layers * batches, batch * length);
   scratch_scope scratch(ex);
   Key* const all_keys = scratch.take<Key>(work.workers * batch * room);
   auto* const all_bits = scratch.take<std::uint64_t>(work.workers * batch * words);
@@ -94,9 +95,11 @@ bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_spl
     std::uint64_t* const bits = all_bits + worker * batch * words;
     search_hint<Key> hint;
     for (; item < last; ++item) {
-      const std::int64_t count = std::min(batch, rows.extent - item * batch);
+      const std::int64_t first = item % batches * batch;
+      const std::int64_t start = item / batches * rows.extent * length;
+      const std::int64_t count = std::min(batch, rows.extent - first);
       const auto piece_start = [&](std::int64_t o) {
-        return (o * rows.extent + item * batch) * rows.inner;
+        return start + (o * rows.extent + first) * rows.inner;
       };
       for (std::int64_t o = 0; o < rows.outer; ++o) {
         if (count == 1) {
@@ -146,14 +149,14 @@ bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_spl
 /// A row too long for the cache is a whole selection of its own, shared by all threads.
 template <class Key>
 bool select_in_long_rows(cpu& ex, const key_source<Key>& source, const axis_split& rows,
-                         std::int64_t k, std::uint64_t* result) {
+                         std::int64_t layers, std::int64_t k, std::uint64_t* result) {
   struct row_field {
     const key_source<Key>& whole;
     axis_split rows;
     std::int64_t row;
 
     [[nodiscard]] std::int64_t piece_start(std::int64_t o) const {
-      return (o * rows.extent + row) * rows.inner;
+      return ((row / rows.extent * rows.outer + o) * rows.extent + row % rows.extent) * rows.inner;
     }
   } field{source, rows, 0};
   key_source<Key> row{
@@ -171,13 +174,14 @@ bool select_in_long_rows(cpu& ex, const key_source<Key>& source, const axis_spli
   };
   scratch_scope scratch(ex);
   // A lone row needs no staging, which would take as much room as the mask.
-  const selection_bits chosen{
-      .result = rows.extent == 1 ? result : scratch.take<std::uint64_t>(word_count(row.size))};
-  for (; field.row < rows.extent; ++field.row) {
-    if (!select_lowest_keys(ex, rows.extent == 1 ? &source : &row, 1, &chosen, k)) {
+  const bool lone = layers * rows.extent == 1;
+  const selection_bits chosen{.result = lone ? result
+                                             : scratch.take<std::uint64_t>(word_count(row.size))};
+  for (; field.row < layers * rows.extent; ++field.row) {
+    if (!select_lowest_keys(ex, lone ? &source : &row, 1, &chosen, k)) {
       return false;
     }
-    for (std::int64_t o = 0; o < rows.outer && rows.extent > 1; ++o) {
+    for (std::int64_t o = 0; o < rows.outer && !lone; ++o) {
       bit_writer(result, field.piece_start(o))
           .append({chosen.result, row.size}, o * rows.inner, rows.inner);
     }
@@ -188,16 +192,17 @@ bool select_in_long_rows(cpu& ex, const key_source<Key>& source, const axis_spli
 /// Returns false if a key is NaN.
 template <class Key>
 [[nodiscard]] bool select_row_keys(cpu& ex, const key_source<Key>& source, const axis_split& rows,
-                                   std::int64_t k, std::uint64_t* result) {
+                                   std::int64_t layers, std::int64_t k, std::uint64_t* result) {
   if (source.size == 0) {
     return true;
   }
   clear_padding(result, source.size);
   if (rows.outer * rows.inner > std::min(tuning_of(ex).cached_keys, longest_cached_row)) {
-    return select_in_long_rows(ex, source, rows, k, result);
+    return select_in_long_rows(ex, source, rows, layers, k, result);
   }
-  return rows.outer == 1 ? select_in_whole_rows(ex, source, rows, k, result)
-                         : select_in_woven_rows(ex, source, rows, k, result);
+  return rows.outer == 1
+             ? select_in_whole_rows(ex, source, {1, layers * rows.extent, rows.inner}, k, result)
+             : select_in_woven_rows(ex, source, rows, layers, k, result);
 }
 
 }  // namespace SECATEUR_BASELINE

@@ -206,15 +206,15 @@ struct primitives {
 
   template <class Field>
   static void select_in_rows(gpu& ex, const Field& field, const selection_bits& bits,
-                             const axis_split& rows, std::int64_t k) {
-    if (rows.extent == 1) {
+                             const axis_split& rows, std::int64_t k, std::int64_t layers = 1) {
+    if (layers * rows.extent == 1) {
       return select_lowest(ex, 1, only<Field>{field}, &bits, k);
     }
     with_source(ex, field, bits, [&](const auto& source) {
-      if (rows.outer * rows.inner <= most_rivals) {
+      if (layers == 1 && rows.outer * rows.inner <= most_rivals) {
         select_by_counting(ex, source, rows, k, 0);
       } else {
-        select_in_long_rows(ex, source, rows, k);
+        select_in_long_rows(ex, source, rows, layers, k);
       }
       commit_fault<nan_score>(ex, nan_at_index{});
     });

@@ -112,16 +112,18 @@ struct keep_all_from {
 };
 
 template <class Source>
-void select_in_long_rows(gpu& ex, const Source& source, const axis_split& rows, std::int64_t k) {
+void select_in_long_rows(gpu& ex, const Source& source, const axis_split& rows, std::int64_t layers,
+                         std::int64_t k) {
   if (rows.outer * rows.inner >= std::int64_t{1} << 32) {
     fail("per_row on a GPU takes rows of fewer than 2^32 units, not ", rows.outer * rows.inner);
   }
-  const unit_geometry geometry(tiling({rows.outer, rows.extent, rows.inner}, channels{1}));
+  const shape extents{layers, rows.outer, rows.extent, rows.inner};
+  const unit_geometry geometry(tiling(extents, blocks{1, rows.outer, 1, rows.inner}));
   const bool owns_words = rows.inner % 32 == 0;
   const std::int64_t words = word_count(source.size);
   const std::int64_t first_word = owns_words ? words - 1 : 0;
   launch_each(ex, words - first_word, keep_all_from{source.result, first_word, source.size});
-  launch(ex, blocks_for(ex, rows.extent),
+  launch(ex, blocks_for(ex, geometry.units()),
          select_each_row<Source>{source, geometry, k, position_bits_for(source.size),
                                  state_of(ex).tuning.cached_keys, owns_words, fault_sink(ex)});
 }
