@@ -31,10 +31,19 @@ layer make_layer(random& source, const extents& shape, const unit_choice& unit, 
   const sec::dtype gradient_type = source.chance(0.8) ? type : any_dtype(source);
   const distribution gradient_kind =
       source.pick({distribution::gaussian, distribution::heavy_ties});
-  return {tensor(draw(source, kind, shape, type), shape, type, any_arrangement(source), source),
-          tensor(draw(source, gradient_kind, shape, gradient_type), shape, gradient_type,
-                 any_arrangement(source), source),
-          unit, any_flags(source, product(shape))};
+  layer made{tensor(draw(source, kind, shape, type), shape, type, any_arrangement(source), source),
+             tensor(draw(source, gradient_kind, shape, gradient_type), shape, gradient_type,
+                    any_arrangement(source), source),
+             unit, any_flags(source, product(shape))};
+  // A gradient that is zero wherever the mask keeps anything would be refused.
+  const std::vector<double> gradient = made.gradient.values();
+  for (std::int64_t i = 0, seen = 0; i < made.gradient.size() && seen < 3; ++i) {
+    if ((made.kept[i] || i == 0) && gradient[i] == 0) {
+      made.gradient.set(i, 1);
+    }
+    seen += made.kept[i] ? 1 : 0;
+  }
+  return made;
 }
 
 layer any_layer(random& source, method by, std::int64_t size, sec::dtype type, bool needs_axis) {
@@ -189,6 +198,20 @@ TEST_CASE("a NaN is reported by tensor and first index, unless it is pruned alre
     task.tighten = true;
     check(task);
   }
+}
+
+TEST_CASE("gradients that are all zero are refused, unless nothing goes") {
+  const extents shape{4, 300};
+  const tensor ones(std::vector<double>(1200, 1), shape);
+  const layer blank{ones, tensor(std::vector<double>(1200), shape), {}, flags(1200, true)};
+  layer informed = blank;
+  informed.gradient.set(1199, 1);
+  for (named_executor& one : executors()) {
+    CHECK_ERROR("that rank tensor 1 are all zero",
+                solve(one.ex, {method::taylor, {informed, blank}, sec::global{0.75}, true}));
+  }
+  check({method::taylor, {informed}, sec::sparsity{0.5}});
+  check({method::taylor, {blank}, sec::sparsity{0}});
 }
 
 TEST_CASE("infinities rank at the two ends") {

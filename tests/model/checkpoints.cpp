@@ -44,6 +44,23 @@ TEST_CASE("a checkpoint of version 1 opens whole, and trains on") {
   CHECK(std::count(bias.begin(), bias.end(), 0) == 4);
 }
 
+TEST_CASE("a recipe of version 1 keeps its meaning, however often it is saved") {
+  // The first release wrote it after one of two rounds, and went on to these masks.
+  const io::checkpoint saved(SECATEUR_TEST_DATA "/recipe_v1.safetensors");
+  executor ex;
+  sec::snapshot tensors = saved.load_tensors();
+  const io::checkpoint again(io::safetensors_file::from_bytes(
+      io::checkpoint_writer().add(saved.resume(ex, tensors.view())).bytes()));
+  sec::pruner pruning = again.load_pruner();
+  CHECK(pruning.recipe_version() == 1);
+  pruning.next_round(ex, tensors.view());
+  CHECK(mask_text(ex, pruning, "table.weight") ==
+        "010001110100011101000111010001110100011101000111");
+  CHECK(mask_text(ex, pruning, "faint.weight") == "0000000000000000");
+  CHECK(mask_text(ex, pruning, "turned.weight") == "01101010011011001100110000001111");
+  CHECK(pruning.convert(ex, tensors.view()).contains("clipped.weight"));  // at the percentile 0.999
+}
+
 TEST_CASE("the checksum is XXH64") {
   const auto hash = [](std::string_view text, std::uint64_t seed) {
     return sec::detail::xxh64(std::as_bytes(std::span(text)), seed);
@@ -96,6 +113,7 @@ TEST_CASE("a forged checkpoint is refused before its numbers overflow or claim m
   };
   const auto wide = nlohmann::json::array({std::int64_t{3} << 55, 8});
   CHECK(load_with({}).steps() == 4);
+  CHECK_ERROR("its recipe has version 3", load_with({{"/recipe/version", 3}}));
   CHECK_ERROR("but must have 2 for each of", load_with({{"/tensors/2/shape", wide}}));
   CHECK_ERROR("more than 2^60 elements",
               load_with({{"/tensors/1/shape", wide}, {"/tensors/2/shape", wide}}));

@@ -41,7 +41,7 @@ TEST_CASE("convolution groups lose equal shares, but a depthwise one loses whole
   net.add("transposed", {2, 1, 3, 4}, {2, 2, 1}, layer_of(transposed_convolution, 2, "bias"));
   net.add("bias", {5, 6, 7, 8}, {4});
   net.add("table", {1, 9, 2, 9}, {2, 2}, layer_of(embedding));
-  sec::pruner pruning(ex, net.model, recipe_of(rule_of(sec::sparsity{0.5}, "l1")));
+  sec::pruner pruning(ex, net.model, recipe_of(rule_of(sec::sparsity{0.5}, "l1", {"*"})));
   pruning.next_round(ex, net.model);
   CHECK(mask_text(ex, pruning, "grouped") == "0101");
   CHECK(mask_text(ex, pruning, "depthwise") == "0011");
@@ -175,6 +175,7 @@ TEST_CASE("a global budget with floors and caps prunes the lowest weights that t
       sec::rule& own = given.rules.emplace_back(rule_of({}, {}, {name}));
       own.min_sparsity = static_cast<double>(low) / 8;
       own.max_sparsity = static_cast<double>(high) / 8;
+      own.may_empty = true;
       limits.push_back({low * shape[1], high * shape[1]});
       possible = {possible.least + limits.back().least, possible.most + limits.back().most};
       total += static_cast<double>(drawn.size());
@@ -295,8 +296,13 @@ TEST_CASE("channels under every constraint at once are those that brute force fi
       most += sets.back().most;
     }
     const int k = static_cast<int>(source.between(0, total));
-    for (sec::rule& own : given.rules) {
-      own.budget = sec::global{static_cast<double>(k) / total};
+    for (std::size_t s = 0; s < sets.size(); ++s) {
+      given.rules[s].budget = sec::global{static_cast<double>(k) / total};
+      given.rules[s].may_empty = i % 2 == 0;
+      if (i % 2 != 0 && k < total && sets[s].most == sets[s].channels) {
+        --sets[s].most;
+        --most;
+      }
     }
     const std::map<int, double> best = cheapest_by_count(sets);
     const auto can_only_vanish = [](const channel_set& set) {

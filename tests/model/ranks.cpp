@@ -87,15 +87,16 @@ TEST_CASE("ranks with shards choose exactly the masks of one process, ties inclu
       for (const std::string name : {"a", "b", "c"}) {
         const extents shape{12, source.between(1, i == 1 ? 600 : 20), source.between(1, 3)};
         const sec::dtype type = any_dtype(source);
-        const auto make = [&](const extents& of) {
+        const auto make = [&](const extents& of, double for_zero = 0) {
           numbers values = draw(source, kind, of, type);
           for (double& value : values) {
             value = by_channels ? std::round(value * 4) : value;  // so that sums are exact
+            value = value == 0 ? for_zero : value;
           }
           return tensor(values, of, type, any_arrangement(source), source);
         };
         net.add(name, make(shape), layer_of(sec::layer_kind::convolution, 1, name + ".bias"))
-            .gradient = net.own(name + " gradient", make(shape));
+            .gradient = net.own(name + " gradient", make(shape, 1));
         net.add(name + ".bias", make({12}));
       }
       sec::rule all =

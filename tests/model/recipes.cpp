@@ -65,6 +65,30 @@ TEST_CASE("globs match as fnmatch's do") {
   }
 }
 
+TEST_CASE("an index finds what trying every name does, also once it has sorted their tails") {
+  random source(8);
+  const auto text = [&](std::initializer_list<const char*> parts) {
+    std::string made;
+    for (auto length = source.between(0, 4); length > 0; --length) {
+      made += source.pick(parts);
+    }
+    return made;
+  };
+  std::vector<std::string> names(40);
+  std::generate(names.begin(), names.end(), [&] { return text({"a", "b", ".", "[a]", "*"}); });
+  sec::detail::name_index index({names.begin(), names.end()});
+  for (int i = 0; i < 3000; ++i) {
+    const std::string glob = text({"a", "b", ".", "*", "*", "?", "[a]", "[!a]", "[", "]"});
+    std::vector<std::size_t> expected;
+    for (std::size_t n = 0; n < names.size(); ++n) {
+      if (sec::detail::matches_glob(glob, names[n])) {
+        expected.push_back(n);
+      }
+    }
+    REQUIRE_MESSAGE(index.matching(glob) == expected, glob);
+  }
+}
+
 TEST_CASE("a rule that is wrong is an error that names it and the cause") {
   const small_net net;
   const std::pair<const char*, const char*> cases[] = {
@@ -97,6 +121,10 @@ TEST_CASE("a rule that is wrong is an error that names it and the cause") {
       {R"({"pattern": "2:4", "min_kept": 1})", "go with sparsity, prune_count or global"},
       {R"({"quantize": {"per": "channel:7"}})", "\"conv.weight\": shape [6, 2, 2] has no axis 7"},
       {R"({"quantize": {"observer": "moving_average", "rate": 7}})", "rule 1: moving_average{7}"},
+      {R"({"quantize": {"observer": "percentile", "percent": 0.999}})", "not a share; write 99.9"},
+      {R"({"quantize": {"observer": "percentile", "percent": 1}})", "not a share; write 100"},
+      {R"({"quantize_activations": {"observer": "percentile", "percent": 0.01}})", "such as 99.99"},
+      {R"({"sparsity": 0.5, "may_empty": true})", "may_empty goes with a global budget"},
       {R"({"sparsity": 0.5, "names": null})", "\"names\" is empty"},
       {R"({"pattern": "5:4"})", "must be N:M"},
       {R"({"exclude": true, "sparsity": 0.5})", "an exclusion takes no budget"},
@@ -139,7 +167,8 @@ TEST_CASE("a recipe as people save it reads as the clean one does, and its JSON 
 
   const auto full = nlohmann::json::parse(R"({"rules": [
     {"kinds": ["linear"], "by": "l2", "unit": "block:4x2", "global": 0.1, "count": "weights",
-     "pool": "p", "min_sparsity": 0.01, "max_sparsity": 0.3, "min_kept": 2},
+     "pool": "p", "min_sparsity": 0.01, "max_sparsity": 0.3, "min_kept": 2, "may_empty": true},
+    {"by": "level", "per_row": 0.7},
     {"by": "fpgm", "unit": "channel:-1", "prune_count": 3, "multiple_of": 8},
     {"by": "taylor", "unit": "group:4:0", "per_row": 0.7, "axis": 1},
     {"by": "level", "pattern": "1:8", "axis": 0},
@@ -150,7 +179,8 @@ TEST_CASE("a recipe as people save it reads as the clean one does, and its JSON 
                               "running": false}}],
     "schedule": {"curve": "lottery", "begin": 2, "end": 9, "every": 3, "initial": 0.05},
     "couplings": [{"names": ["a", "c*"]}],
-    "layers": [{"names": ["up"], "kind": "transposed_convolution", "groups": 2}]})");
+    "layers": [{"names": ["up"], "kind": "transposed_convolution", "groups": 2},
+               {"names": ["e"], "axes": {"output": 2, "input": 1, "batch": 0}}]})");
   CHECK(nlohmann::json::parse(normal(full.dump())) == full);
 }
 
@@ -231,12 +261,12 @@ TEST_CASE("rules with the same global budget rank together unless their pools di
   executor ex;
   for (const std::string pool : {"", "own"}) {
     network net;
-    net.add("a", {1, 2}, {1, 2});
-    net.add("b", {3, 4}, {1, 2});
+    net.add("a", {1, 2, 9}, {1, 3});
+    net.add("b", {3, 4, 9}, {1, 3});
     const sec::recipe given = sec::io::parse_recipe(
-        R"({"rules": [{"global": 0.5}, {"names": "b", "global": 0.5, "pool": ")" + pool + "\"}]}");
+        R"({"rules": [{"global": 0.3}, {"names": "b", "global": 0.3, "pool": ")" + pool + "\"}]}");
     sec::pruner(ex, net.model, given).step(ex, net.model);
-    CHECK(net.read(ex, "a") == numbers{0, pool.empty() ? 0.0 : 2.0});
+    CHECK(net.read(ex, "a") == numbers{0, pool.empty() ? 0.0 : 2.0, 9});
   }
 }
 

@@ -225,10 +225,14 @@ TEST_CASE("any zero channels shrink to the same outputs: unequal, uneven, or all
     clear_outputs(net, "depthwise", any_of(4 * groups * multiplier));
     clear_outputs(net, "up", any_of(4 * groups));
     const flags some{true, false, false, true, false, false};
-    clear_outputs(net, "hidden", source.chance(0.1) ? flags(6, true) : some);
+    clear_outputs(net, "hidden", some);
     const sec::shrunk_model small = sec::shrink(ex, net.model, coupled(0), consumers);
     check_same_outputs(ex, net, small, source);
     smaller += small.plans.count("depthwise") + small.plans.count("stem");
+    // Whatever else is empty, the input still reaches this layer, and only through it the output.
+    clear_outputs(net, "hidden", flags(6, true));
+    CHECK_ERROR(R"("hidden" has no channel left, so the model ignores its input)",
+                sec::shrink(ex, net.model, coupled(0), consumers));
   }
   CHECK(smaller > 12);
 }
@@ -260,6 +264,8 @@ TEST_CASE("shrinking keeps what is needed, and refuses by name what it cannot do
   CHECK_ERROR("is a vector", with(sec::consumer{"b", {from{"shift"}}}));
   net.write(ex, "a.bias", {1, 3});
   CHECK_ERROR(R"("a.bias" is not zero at 0)", with(b));
+  net.write(ex, "a", numbers(4));
+  CHECK_ERROR(R"("a" has no channel left)", with(b));
 }
 
 TEST_CASE("one tensor shrinks by rows and by the columns of each group") {

@@ -36,17 +36,18 @@ inline std::map<std::string, std::pair<std::size_t, bool>> rules_of(const held_m
   const sec::recipe given = sec::io::parse_recipe(json);
   std::vector<sec::tensor_plan> tensors = detail::describe(model.tensors);
   detail::state_facts(given, tensors);
-  detail::assign_rules(given, tensors);
+  const detail::rule_assignment assigned(given, tensors);
   std::map<std::string, std::pair<std::size_t, bool>> result;
   for (const sec::tensor_plan& one : tensors) {
     if (one.rule) {
       const sec::rule& own = given.rules[*one.rule];
+      const sec::tensor_plan& layer = tensors[assigned.selected_as[one.owner]];
       const auto by_outputs = [&] {
-        const sec::tiling laid(one.shape, detail::lay_over(detail::unit_of(own), one));
+        const sec::tiling laid(one.shape, detail::lay_over(detail::unit_of(own), layer));
         return laid == sec::tiling(one.shape, detail::outputs_of(one));
       };
       const bool whole = one.shape.rank() == 1 || detail::is_by_channels(detail::unit_of(own));
-      result[one.name] = std::pair(*one.rule, detail::has_budget(own) && whole &&
+      result[one.name] = std::pair(*one.rule, detail::is_ranked(given, one) && whole &&
                                                   detail::about_tensor(one.name, by_outputs));
     }
   }

@@ -67,6 +67,10 @@ struct stored_model {
       tensor_options options;
       read_layer(fields, options);
       options.pinned_to_host = fields.need<bool>("pinned");
+      options.axes = read_axes(fields);
+      for (const nlohmann::json* key : fields.list("unmasked_state")) {
+        options.unmasked_state.insert(json_fields::as<std::string>("unmasked_state", *key));
+      }
       if (const nlohmann::json* const states = fields.find("state")) {
         for (const auto& state : states->items()) {
           json_fields own(state.value());
@@ -142,6 +146,7 @@ class pruner_reader {
       }
       tensor.shape = fields.at("shape").get<std::vector<std::uint64_t>>();
       tensor.local_shape = tensor.shape;
+      tensor.axes = read_axes(fields).value_or(axes_of(tensor.kind, tensor.shape.rank()));
       elements += tensor.shape.size();
       if (elements > std::int64_t{1} << 60) {
         fail("the pruner's tensors have more than 2^60 elements");
@@ -160,8 +165,15 @@ class pruner_reader {
   }
 
   pruner_state read(const criterion_table& own, mover& moves) {
-    const auto planned =
-        std::make_shared<const plan>(recipe_from(fields_.at("recipe"), own), tensors());
+    nlohmann::json stated = fields_.at("recipe");
+    const int version = json_fields(stated).get<int>("version").value_or(1);
+    if (version < 1 || version > recipe_version) {
+      fail("its recipe has version ", version, "; this release reads versions 1 to ",
+           recipe_version);
+    }
+    stated.erase("version");
+    const auto planned = std::make_shared<const plan>(recipe_from(stated, own, nullptr, version),
+                                                      tensors(), version);
     const auto step = fields_.need<std::int64_t>("step");
     if (step < 0 || step == std::numeric_limits<std::int64_t>::max()) {
       json_fields::refuse("step", step, "a count of steps");
@@ -185,9 +197,9 @@ class pruner_reader {
       }
       if (const std::string name = "wanda/" + tensor.name;
           planned->rule_of(t).by.is_wanda() && file_.find(name) != nullptr) {
-        require_rows(name, tensor.shape[planned->input_axis(t)]);
+        require_rows(name, planned->features(t));
         states[t]
-            .inputs.emplace(ex_, tensor.shape[planned->input_axis(t)])
+            .inputs.emplace(ex_, planned->features(t))
             .restore(ex_, entry_at(file_, name).view(), read_count(counts(name), "batches"));
       }
     }

@@ -36,6 +36,11 @@ nlohmann::ordered_json layer_json(const Tensor& tensor) {
           {"bias", tensor.bias}};
 }
 
+/// Under a key that is new. `operator[]` would first compare it with every other.
+inline nlohmann::ordered_json& new_member(nlohmann::ordered_json& object, const std::string& key) {
+  return object.get_ref<nlohmann::ordered_json::object_t&>().emplace_back(key, nullptr).second;
+}
+
 /// Entries of a checkpoint, and what keeps their bytes alive.
 struct checkpoint_content {
   void add(std::string name, const any_tensor& values) {
@@ -55,6 +60,12 @@ struct checkpoint_content {
       }
       if (part.state == nullptr) {
         list.emplace_back(layer_json(part.tensor))["pinned"] = part.tensor.pinned_to_host;
+        if (part.tensor.axes) {
+          list.back()["axes"] = json_of(*part.tensor.axes);
+        }
+        if (!part.tensor.unmasked_state.empty()) {
+          list.back()["unmasked_state"] = part.tensor.unmasked_state;
+        }
       } else if (part.state->find('/') != std::string::npos) {
         fail("the key \"", *part.state, "\" of the state of ", named(part.tensor.name), " has a /");
       }
@@ -76,10 +87,10 @@ struct checkpoint_content {
                const any_qat_state<host>& any, nlohmann::ordered_json& counts) {
     const observer_state<host> seen =
         any.visit([&](const auto& state) { return state.observer().state(ex); });
-    counts[prefix + name] = {{"batches", seen.batches},
-                             {"non_finite", seen.non_finite},
-                             {"observing", any.is_observing()},
-                             {"quantizing", any.is_quantizing()}};
+    new_member(counts, prefix + name) = {{"batches", seen.batches},
+                                         {"non_finite", seen.non_finite},
+                                         {"observing", any.is_observing()},
+                                         {"quantizing", any.is_quantizing()}};
     add(prefix + "ranges/" + name, seen.ranges);
     add(prefix + "chosen_ranges/" + name, seen.chosen_ranges);
     add(prefix + "counts/" + name, seen.counts);
@@ -101,11 +112,11 @@ struct checkpoint_content {
       }
       if (own.sums) {
         add("taylor/" + name, own.sums->sums());
-        counts["taylor/" + name]["batches"] = own.sums->batches();
+        new_member(counts, "taylor/" + name)["batches"] = own.sums->batches();
       }
       if (own.inputs) {
         add("wanda/" + name, own.inputs->sums());
-        counts["wanda/" + name]["batches"] = own.inputs->batches();
+        new_member(counts, "wanda/" + name)["batches"] = own.inputs->batches();
       }
       if (own.weights) {
         add_qat(ex, prefix + "weights/", name, *own.weights, counts);
@@ -127,11 +138,18 @@ struct checkpoint_content {
     nlohmann::ordered_json out{{"device", to_string(live.where)},
                                {"step", live.step},
                                {"recipe", json_of(live.plan->recipe)}};
+    if (live.plan->version > 1) {
+      // Within the recipe, where the first release refuses a key that it does not know.
+      out["recipe"]["version"] = live.plan->version;
+    }
     for (const tensor_plan& tensor : live.plan->tensors) {
       nlohmann::ordered_json& entry = out["tensors"].emplace_back(layer_json(tensor));
       entry["shape"] = std::vector(tensor.shape.begin(), tensor.shape.end());
       entry["floating"] = tensor.is_floating;
       entry["owner"] = tensor.owner;
+      if (tensor.axes != axes_of(tensor.kind, tensor.shape.rank())) {
+        entry["axes"] = json_of(tensor.axes);
+      }
     }
     add_states("", *live.plan, states, counts);
     if (const auto& origin = keep(live.origin)) {

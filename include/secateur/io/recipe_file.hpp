@@ -95,7 +95,7 @@ inline any_grid read_grid(json_fields& fields) {
 }
 
 inline std::optional<quantization> read_quantization(json_fields& rule, const char* key,
-                                                     bool running) {
+                                                     bool running, int version) {
   if (rule.find(key) == nullptr) {
     return {};
   }
@@ -105,8 +105,10 @@ inline std::optional<quantization> read_quantization(json_fields& rule, const ch
         json_fields fields = rule.inner(rule.at(key));
         quantization result{read_grid(fields), read_unit(fields, "per")};
         if (fields.find("observer") != nullptr) {
-          const any_observer_policy usual[] = {min_max{running}, moving_average{}, percentile{},
-                                               mse{}, entropy{}};
+          percentile clipping;
+          clipping.may_clip_most = version == 1;
+          const any_observer_policy usual[] = {min_max{running}, moving_average{}, clipping, mse{},
+                                               entropy{}};
           const auto read = [&](const char* name, auto& value) { fields.read(name, value); };
           std::visit([&](auto& policy) { for_each_field(policy, read); },
                      result.observer.emplace(usual[fields.choice("observer", observer_names)]));
@@ -128,7 +130,8 @@ inline any_budget read_budget(json_fields& fields) {
     found.emplace_back(prune_count{*count});
   }
   if (const auto share = fields.share("per_row")) {
-    found.emplace_back(per_row{*share, fields.get<int>("axis").value_or(0)});
+    const auto axis = fields.get<int>("axis");
+    found.emplace_back(axis ? per_row{*share, *axis} : per_row{*share});
   }
   if (const auto text = fields.get<std::string>("pattern")) {
     const std::optional<n_of_m> pattern = io::parse_pattern(*text);
@@ -153,7 +156,7 @@ inline any_criterion find_criterion(const std::string& name, const criterion_tab
   return {name};
 }
 
-inline rule read_rule(json_fields& fields, const criterion_table& own) {
+inline rule read_rule(json_fields& fields, const criterion_table& own, int version) {
   rule result;
   result.names = read_names(fields, selector(fields, "names"));
   for (const nlohmann::json* kind : selector(fields, "kinds")) {
@@ -169,12 +172,27 @@ inline rule read_rule(json_fields& fields, const criterion_table& own) {
   result.min_sparsity = fields.share("min_sparsity").value_or(0);
   result.max_sparsity = fields.share("max_sparsity").value_or(1);
   fields.read("min_kept", result.min_kept);
+  fields.read("may_empty", result.may_empty);
   fields.read("multiple_of", result.multiple_of);
-  result.quantize = read_quantization(fields, "quantize", false);
-  result.quantize_activations = read_quantization(fields, "quantize_activations", true);
+  result.quantize = read_quantization(fields, "quantize", false, version);
+  result.quantize_activations = read_quantization(fields, "quantize_activations", true, version);
   fields.refuse_others();
   check_rule(result);
   return result;
+}
+
+inline std::optional<layer_axes> read_axes(json_fields& layer) {
+  if (layer.find("axes") == nullptr) {
+    return {};
+  }
+  return about([] { return "axes"; },
+               [&] {
+                 json_fields fields = layer.inner(layer.at("axes"));
+                 const layer_axes axes{fields.need<int>("output"), fields.need<int>("input"),
+                                       fields.get<int>("batch")};
+                 fields.refuse_others();
+                 return axes;
+               });
 }
 
 inline schedule read_schedule(json_fields fields) {
@@ -197,7 +215,7 @@ inline schedule read_schedule(json_fields fields) {
 }
 
 inline recipe recipe_from(const nlohmann::json& object, const criterion_table& own,
-                          json_focus* focus = nullptr) {
+                          json_focus* focus = nullptr, int version = recipe_version) {
   json_fields fields(object, focus);
   recipe result;
   const auto rules = fields.list("rules");
@@ -217,7 +235,8 @@ inline recipe recipe_from(const nlohmann::json& object, const criterion_table& o
                           }));
     }
   };
-  each("rule ", rules, result.rules, [&](json_fields& item) { return read_rule(item, own); });
+  each("rule ", rules, result.rules,
+       [&](json_fields& item) { return read_rule(item, own, version); });
   each("coupling ", couplings, result.couplings, [](json_fields& members) {
     coupling made{read_names(members, members.list("names"))};
     members.refuse_others();
@@ -225,8 +244,8 @@ inline recipe recipe_from(const nlohmann::json& object, const criterion_table& o
   });
   each("layers entry ", layers, result.layers, [](json_fields& facts) {
     layer_facts made{read_names(facts, selector(facts, "names")),
-                     facts.choice("kind", layer_kind::auxiliary),
-                     facts.get<std::int64_t>("groups")};
+                     facts.choice("kind", layer_kind::auxiliary), facts.get<std::int64_t>("groups"),
+                     read_axes(facts)};
     facts.refuse_others();
     return made;
   });

@@ -54,7 +54,7 @@ inline nlohmann::ordered_json json_of(const rule& given) {
     out["prune_count"] = count->count();
   } else if (const auto* const rows = std::get_if<per_row>(&given.budget)) {
     out["per_row"] = rows->share();
-    out["axis"] = rows->axis();
+    write_if(rows->has_axis(), "axis", rows->axis());
   } else if (const auto* const pattern = std::get_if<n_of_m>(&given.budget)) {
     out["pattern"] = concat(pattern->n(), ":", pattern->m());
     write_if(pattern->axis().has_value(), "axis", pattern->axis().value_or(0));
@@ -64,12 +64,21 @@ inline nlohmann::ordered_json json_of(const rule& given) {
   write_if(given.min_sparsity != 0, "min_sparsity", given.min_sparsity);
   write_if(given.max_sparsity != 1, "max_sparsity", given.max_sparsity);
   write_if(given.min_kept != 0, "min_kept", given.min_kept);
+  write_if(given.may_empty, "may_empty", true);
   write_if(given.multiple_of != 1, "multiple_of", given.multiple_of);
   if (given.quantize) {
     out["quantize"] = json_of(*given.quantize);
   }
   if (given.quantize_activations) {
     out["quantize_activations"] = json_of(*given.quantize_activations);
+  }
+  return out;
+}
+
+inline nlohmann::ordered_json json_of(const layer_axes& given) {
+  nlohmann::ordered_json out{{"output", given.output}, {"input", given.input}};
+  if (given.batch) {
+    out["batch"] = *given.batch;
   }
   return out;
 }
@@ -96,6 +105,9 @@ inline nlohmann::ordered_json json_of(const recipe& given) {
     }
     if (one.groups) {
       entry["groups"] = *one.groups;
+    }
+    if (one.axes) {
+      entry["axes"] = json_of(*one.axes);
     }
   }
   return out;

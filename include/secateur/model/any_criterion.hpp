@@ -39,7 +39,7 @@ struct criterion_input {
 
 namespace detail {
 
-using unit_budget = std::variant<limited_count, per_row, n_of_m>;
+using unit_budget = std::variant<limited_count, row_count, n_of_m>;
 
 /// A criterion, with its type erased, for one kind of executor.
 template <class Executor>

@@ -58,7 +58,9 @@ class any_qat_state {
   template <executor Executor, class In, class Out>
   SECATEUR_INLINE void forward(Executor& ex, const communicator& ranks, const In& in, Out&& out,
                                std::string_view layer = {}) {
-    if (!is_observing()) {
+    // A layer that got no rows has seen nothing, which is not a range of zero.
+    if (!is_observing() ||
+        (ranks.size() == 1 && detail::as_input(ex.space(), in).values.size() == 0)) {
       return evaluate(ex, in, out);
     }
     visit([&](auto& state) { secateur::forward(ex, ranks, state, in, out, layer); });

@@ -82,11 +82,13 @@ template <class Executor>
 pruner_state replanned(Executor& ex, const pruner_state& from, std::vector<tensor_plan> described) {
   for (tensor_plan& one : described) {
     one.rule.reset();
+    one.spared_by.reset();
     one.pruned_in.reset();
     one.scaled_in.reset();
   }
   pruner_state state = copy_state(ex, from);
-  state.plan = std::make_shared<const plan>(from.plan->recipe, std::move(described));
+  state.plan =
+      std::make_shared<const plan>(from.plan->recipe, std::move(described), from.plan->version);
   return state;
 }
 

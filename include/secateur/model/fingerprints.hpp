@@ -21,7 +21,8 @@ inline std::uint64_t fingerprint_of(const std::vector<tensor_plan>& tensors) {
   std::uint64_t hash = 0;
   for (const tensor_plan& one : tensors) {
     mix_in(hash, one.name, one.shape, one.kind, one.groups, one.bias, one.owner,
-           one.shard ? one.shard->axis : -1);
+           one.shard ? one.shard->axis : -1, one.axes.output, one.axes.input,
+           one.axes.batch.value_or(-1));
   }
   return hash;
 }
@@ -38,8 +39,9 @@ inline void mix_in_quantization(std::uint64_t& hash, const quantization& given) 
 }
 
 /// Globs count by the tensors that they select, so the plan stands for them.
-inline std::uint64_t fingerprint_of(const recipe& given, const std::vector<tensor_plan>& tensors) {
-  std::uint64_t hash = 0;
+inline std::uint64_t fingerprint_of(const recipe& given, const std::vector<tensor_plan>& tensors,
+                                    int version) {
+  std::uint64_t hash = version;
   const schedule& timing = given.schedule;
   mix_in(hash, timing.curve, timing.begin, timing.end, timing.every, timing.initial);
   for (const tensor_plan& one : tensors) {
@@ -53,9 +55,9 @@ inline std::uint64_t fingerprint_of(const recipe& given, const std::vector<tenso
   for (const rule& one : given.rules) {
     mix_in(hash, one.by.name(), unit_text(one.unit), one.budget.index(), amount_of(one.budget),
            static_cast<int>(one.count), one.pool, one.min_sparsity, one.max_sparsity, one.min_kept,
-           one.multiple_of);
+           one.multiple_of, +one.may_empty);
     if (const auto* const rows = std::get_if<per_row>(&one.budget)) {
-      mix_in(hash, rows->axis());
+      mix_in(hash, rows->axis(), +rows->has_axis());
     } else if (const auto* const pattern = std::get_if<n_of_m>(&one.budget)) {
       mix_in(hash, pattern->n(), pattern->m(), pattern->axis().value_or(+max_rank));
     }

@@ -7,13 +7,20 @@
 
 namespace SECATEUR_NAMESPACE::detail {
 
-/// How much of the glob, which is not empty, one character uses up; 0 if it does not match.
-inline std::size_t match_character(std::string_view glob, char character) {
+/// That of the list in brackets that starts a glob which is not empty, or else 1.
+inline std::size_t wildcard_length(std::string_view glob) {
   const std::size_t first = glob.starts_with("[!") || glob.starts_with("[^") ? 2 : 1;
   const std::size_t close = glob[0] == '[' ? glob.find(']', first + 1) : std::string_view::npos;
-  if (close == std::string_view::npos) {
+  return close == std::string_view::npos ? 1 : close + 1;
+}
+
+/// How much of the glob, which is not empty, one character uses up; 0 if it does not match.
+inline std::size_t match_character(std::string_view glob, char character) {
+  const std::size_t close = wildcard_length(glob) - 1;
+  if (close == 0) {
     return glob[0] == '?' || glob[0] == character ? 1 : 0;
   }
+  const std::size_t first = glob[1] == '!' || glob[1] == '^' ? 2 : 1;
   bool listed = false;
   for (std::size_t i = first; i < close; ++i) {
     const char low = glob[i];

@@ -21,7 +21,23 @@ struct limited_count {
   const rank_slices* slices = nullptr;
 };
 
+/// Prunes `count` units of each row, in each of `layers` parts of one tensor that are split alike.
+struct row_count {
+  axis_split rows;
+  std::int64_t layers;
+  std::int64_t count;
+};
+
 inline namespace SECATEUR_BASELINE {
+
+template <class Executor, class Criteria>
+void choose_units(Executor& ex, Criteria criteria, std::int64_t /*tensors*/,
+                  const row_count& budget, const selection_bits* bits) {
+  if (bits->units > 0) {
+    backend<Executor>::select_in_rows(ex, field_of(*criteria), *bits, budget.rows, budget.count,
+                                      budget.layers);
+  }
+}
 
 /// The number of clear bits among the first `size`, in the executor's space.
 template <class Executor>

@@ -1,74 +1,27 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <map>
-#include <numeric>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "secateur/core/digit_query.hpp"
+#include "secateur/model/assignment.hpp"
 #include "secateur/model/fingerprints.hpp"
+#include "secateur/model/pool.hpp"
 
 // Who competes with whom. All that can be checked without the weights is checked here, so a recipe
 // that cannot end where it says is refused before training starts.
 
 namespace SECATEUR_NAMESPACE::detail {
 
-/// The most of `units` that stay within a share. Dividing keeps 29 of 100 within 0.29.
-inline std::int64_t most_within(double share, std::int64_t units) {
-  const std::int64_t count = sparsity{share}.count_of(units);
-  return static_cast<double>(count) / static_cast<double>(units) > share ? count - 1 : count;
-}
-inline std::int64_t fewest_reaching(double share, std::int64_t units) {
-  const std::int64_t count = sparsity{share}.count_of(units);
-  return static_cast<double>(count) / static_cast<double>(units) < share ? count + 1 : count;
-}
-
-/// Tensors whose units share their fate: one tensor, or several with the same channels.
-struct unit_set {
-  std::vector<std::size_t> scored;
-  std::vector<std::size_t> followers;
-  std::int64_t units = 0;
-  std::int64_t weights = 0;       ///< Of the scored tensors.
-  std::int64_t unit_weights = 0;  ///< In one whole unit of each of them.
-  std::int64_t groups = 1;        ///< Runs of units that each lose as many.
-  std::int64_t step = 1;          ///< The units that are kept are a multiple of this.
-  double min_sparsity = 0;
-  std::int64_t most = 0;
-
-  /// A step that is impossible already is not worth an overflow.
-  [[nodiscard]] std::int64_t common_multiple(std::int64_t a, std::int64_t b) const {
-    const bool fits = a / std::gcd(a, b) <= std::numeric_limits<std::int64_t>::max() / b;
-    return fits ? std::lcm(a, b) : std::max({a, b, units + 1});
-  }
-  [[nodiscard]] count_limits limits(double progress = 1) const {
-    return {fewest_reaching(min_sparsity * progress, units), most};
-  }
-  [[nodiscard]] std::int64_t counted(std::int64_t count, counting in) const {
-    return in == counting::units ? count : std::min(count * unit_weights, weights);
-  }
-};
-
-/// Sets that are ranked together, under one budget.
-struct pool {
-  std::size_t rule = 0;
-  std::vector<unit_set> sets;
-  counting count = counting::units;
-  std::int64_t total = 0;
-  std::int64_t target = 0;  ///< Unless the budget is `per_row` or `n_of_m`.
-  bool is_spread = false;   ///< Whether it has a tensor of which the ranks hold shards.
-  bool on_host = false;     ///< Whether its scores are stored and solved there.
-};
-
 class plan {
  public:
-  plan(secateur::recipe given, std::vector<tensor_plan> described)
-      : recipe(std::move(given)), tensors(std::move(described)) {
+  plan(secateur::recipe given, std::vector<tensor_plan> described, int meaning = recipe_version)
+      : recipe(std::move(given)), version(meaning), tensors(std::move(described)) {
     if (recipe.rules.empty()) {
       fail("the recipe has no rules");
     }
@@ -78,7 +31,14 @@ class plan {
       leaders_.push_back(t);
     }
     state_facts(recipe, tensors);
-    selected_as_ = assign_rules(recipe, tensors);
+    selected_as_ = rule_assignment(recipe, tensors, version).selected_as;
+    for (const tensor_plan& tensor : tensors) {
+      if (tensor.rule && tensor.rule == tensor.spared_by) {
+        rule& rest = unpruned_rules_[*tensor.rule];
+        rest.quantize = recipe.rules[*tensor.rule].quantize;
+        rest.quantize_activations = recipe.rules[*tensor.rule].quantize_activations;
+      }
+    }
     for (std::size_t t = 0; t < tensors.size(); ++t) {
       about_tensor(tensors[t].name, [&] { lay_units(t); });
     }
@@ -95,7 +55,7 @@ class plan {
       }
     }
     tensors_fingerprint = fingerprint_of(tensors);
-    recipe_fingerprint = fingerprint_of(recipe, tensors);
+    recipe_fingerprint = fingerprint_of(recipe, tensors, version);
   }
 
   [[nodiscard]] std::size_t position(std::string_view name) const {
@@ -106,10 +66,14 @@ class plan {
     return found->second;
   }
 
-  /// An empty rule if none selects the tensor.
+  /// An empty rule if none selects the tensor, and only the quantization of one that spares it.
   [[nodiscard]] const rule& rule_of(std::size_t t) const {
     const auto& position = tensors[t].rule;
-    return position ? recipe.rules[*position] : no_rule_;
+    if (!position) {
+      return no_rule_;
+    }
+    return position == tensors[t].spared_by ? unpruned_rules_.at(*position)
+                                            : recipe.rules[*position];
   }
   /// Elements, for a tensor that has no mask.
   [[nodiscard]] unit unit_at(std::size_t t) const { return tensors[t].pruned_in.value_or(unit{}); }
@@ -131,13 +95,27 @@ class plan {
     const std::int64_t inner = split_at(units(t).grid(), part->axis).inner;
     return {part->offset * inner, tensors[t].local_shape[part->axis] * inner, part->whole * inner};
   }
-  [[nodiscard]] int input_axis(std::size_t t) const { return detail::input_axis(layer(t)); }
-  /// Wanda's rows are the outputs, wherever they lie: the weights of one input share a norm.
+  /// An owner under the name that selected it. The names of a shared weight may differ in kind.
+  [[nodiscard]] const tensor_plan& layer(std::size_t t) const { return tensors[selected_as_[t]]; }
+  /// The number of layers that it stacks.
+  [[nodiscard]] std::int64_t depth(std::size_t t) const {
+    const std::optional<int> batch = layer(t).axes.batch;
+    return batch ? tensors[t].shape[*batch] : 1;
+  }
+  /// The norms that Wanda keeps: one for each input of each layer.
+  [[nodiscard]] std::int64_t features(std::size_t t) const {
+    return depth(t) * tensors[t].shape[layer(t).axes.input];
+  }
+  /// Wanda's rows are always the outputs: the weights of one input share a norm.
+  [[nodiscard]] bool ranks_outputs(std::size_t t, const per_row& rows) const {
+    return !rows.has_axis() || rule_of(t).by.is_wanda();
+  }
   [[nodiscard]] int row_axis(std::size_t t, const per_row& rows) const {
-    return rule_of(t).by.is_wanda() ? 1 - input_axis(t) : rows.axis();
+    return ranks_outputs(t, rows) ? detail::row_axis(layer(t)) : rows.axis();
   }
 
   secateur::recipe recipe;
+  int version;
   std::vector<tensor_plan> tensors;
   std::vector<pool> pools;
   bool is_sharded = false;
@@ -152,7 +130,9 @@ class plan {
     const auto refuse = [&](const std::string& what) {
       fail(what, " is not supported for a shard along axis ", axis);
     };
-    if (const tiling laid = units(t); !laid.is_by_channels() && !laid.is_by_elements()) {
+    const bool cuts_stack = layer(t).axes.batch == axis && has_whole_units(t);
+    if (const tiling laid = units(t);
+        !laid.is_by_channels() && !laid.is_by_elements() && !cuts_stack) {
       refuse(concat("a unit of shape ", laid.block()));
     }
     const bool adds = by == built_in::l1 || by == built_in::l2 || by == built_in::taylor;
@@ -161,20 +141,30 @@ class plan {
     }
     const auto is_axis = [&](int given) { return resolve_axis(given, tensors[t].shape) == axis; };
     if (const auto* const rows = std::get_if<per_row>(&own.budget);
-        rows && !is_axis(row_axis(t, *rows))) {
+        rows && !is_axis(row_axis(t, *rows)) && !(cuts_stack && ranks_outputs(t, *rows))) {
       refuse("per_row, whose rows it cuts,");
     }
+    if (layers_of(t) > 1 && !cuts_stack) {
+      refuse("a share of each layer of a stack, which it cuts,");
+    }
     if (const auto* const pattern = std::get_if<n_of_m>(&own.budget);
-        pattern && is_axis(pattern->axis().value_or(input_axis(t)))) {
+        pattern && is_axis(pattern->axis().value_or(group_axis(layer(t))))) {
       refuse("a pattern, whose groups it may cut,");
     }
   }
 
-  /// The names of a shared weight may differ in kind.
-  [[nodiscard]] const tensor_plan& layer(std::size_t t) const { return tensors[selected_as_[t]]; }
-
   [[nodiscard]] bool is_scored(std::size_t t) const {
     return has_budget(rule_of(t)) && tensors[t].shape.size() > 0;
+  }
+
+  /// The layers of a stack if each must lose as many units, or else 1.
+  [[nodiscard]] std::int64_t layers_of(std::size_t t) const {
+    const std::optional<int> batch = layer(t).axes.batch;
+    const tiling laid = units(t);
+    const bool is_even = !is_scored(t) || std::holds_alternative<sparsity>(rule_of(t).budget) ||
+                         std::holds_alternative<output_channels>(unit_of(rule_of(t)));
+    return batch && is_even && laid.block()[*batch] == 1 && laid.grid().size() > depth(t) ? depth(t)
+                                                                                          : 1;
   }
 
   void lay_units(std::size_t t) {
@@ -203,13 +193,23 @@ class plan {
     }
     if (own.by.is_wanda()) {
       check_wanda(layer(t));
+      require_batch_first(layer(t), "wanda");
       if (rows != nullptr && rows->axis() != 0 &&
           resolve_axis(rows->axis(), laid.shape()) != row_axis(t, *rows)) {
         fail("wanda ranks the weights of each output, so per_row cannot have axis ", rows->axis());
       }
     }
+    if (rows != nullptr && ranks_outputs(t, *rows)) {
+      require_batch_first(layer(t), "per_row");
+      if (has_grouped_columns(layer(t)) &&
+          laid.shape()[0] / layer(t).groups % laid.block()[0] != 0) {
+        fail("per_row cannot rank each output by units that lie across the convolution's groups");
+      }
+    }
     if (criterion_access::kind(own.by) == built_in::fpgm && !laid.is_by_channels()) {
-      fail("fpgm cannot rank the outputs of a transposed convolution with groups; use l1 or l2");
+      fail("fpgm cannot rank the outputs of a ",
+           layer(t).axes.batch ? "stack of layers" : "transposed convolution with groups",
+           "; use l1 or l2");
     }
   }
 
@@ -233,16 +233,11 @@ class plan {
 
   void couple() {
     coupled_.resize(tensors.size());
-    const auto takes = [](const tensor_plan& one, bool /*by_full_name*/) {
-      return one.is_floating && one.shape.rank() > 0;
-    };
+    is_bias_.resize(tensors.size());
+    tensor_finder finder(tensors);
     for (std::size_t c = 0; c < recipe.couplings.size(); ++c) {
-      const std::vector<std::string>& names = recipe.couplings[c].names;
       const auto found = about([c] { return concat("coupling ", c + 1); },
-                               [&] {
-                                 return names.empty() ? (fail("it names no tensor"), leaders_)
-                                                      : matching(names, tensors, takes);
-                               });
+                               [&] { return finder.members(recipe.couplings[c]); });
       for (const std::size_t t : found) {
         join(t, found[0]);
         coupled_[tensors[t].owner] = true;
@@ -255,6 +250,7 @@ class plan {
         continue;
       }
       const std::size_t bias = about_tensor(tensor.name, [&] { return position(tensor.bias); });
+      is_bias_[tensors[bias].owner] = true;
       if (is_scored(t) ? loses_outputs(t, tensor) : coupled_[t]) {
         join(t, bias);
       }
@@ -274,6 +270,24 @@ class plan {
     if (by_channels && laid.grid()[0] > 1 && layer(t).groups < set.units) {
       set.groups = set.common_multiple(set.groups, layer(t).groups);
     }
+    // Other units of a stack are ranked as rows, unless their scores go to the host anyway.
+    const bool on_host =
+        by_channels || (!std::holds_alternative<elements>(unit_of(rule_of(t))) &&
+                        (rule_of(t).count == counting::weights || tensors[t].shard));
+    if (layers_of(t) > 1 && on_host) {
+      about_tensor(tensors[t].name, [&] { require_batch_first(layer(t), "its unit"); });
+      set.groups = set.common_multiple(set.groups, layers_of(t));
+    }
+  }
+
+  /// Of the units of each layer.
+  [[nodiscard]] std::int64_t fewest_kept(std::size_t t) const {
+    const rule& own = rule_of(t);
+    const bool may_empty = own.may_empty || !std::holds_alternative<global>(own.budget) ||
+                           amount_of(own.budget) == 1 || own.min_sparsity == 1 ||
+                           std::holds_alternative<whole_tensor>(own.unit) || is_bias_[t] ||
+                           tensors[t].kind == layer_kind::bias || version == 1;
+    return std::max<std::int64_t>(own.min_kept, may_empty ? 0 : 1);
   }
 
   void add_member(unit_set& set, std::size_t t, std::size_t first) {
@@ -305,16 +319,20 @@ class plan {
     if (is_scored(t)) {
       set.weights += laid.shape().size();
       set.unit_weights += laid.block().size();
-      set.step = set.common_multiple(set.step, own.multiple_of);
+      const std::int64_t each = set.units / set.layers;
+      const bool is_plain = set.layers == 1 || own.multiple_of == 1;
+      set.step = set.common_multiple(
+          set.step, is_plain ? own.multiple_of : std::min(own.multiple_of, each + 1) * set.layers);
       set.min_sparsity = std::max(set.min_sparsity, own.min_sparsity);
-      set.most = std::min({set.most, most_within(own.max_sparsity, set.units),
-                           std::max<std::int64_t>(set.units - own.min_kept, 0)});
+      set.most = std::min({set.most, set.layers * most_within(own.max_sparsity, each),
+                           set.layers * std::max<std::int64_t>(each - fewest_kept(t), 0)});
     }
   }
 
   unit_set make_set(const std::vector<std::size_t>& members, std::size_t first) {
     unit_set set;
     set.most = set.units = units(first).grid().size();
+    set.layers = layers_of(first);
     for (const std::size_t t : members) {
       const bool counted = std::holds_alternative<per_row>(rule_of(t).budget) ||
                            std::holds_alternative<n_of_m>(rule_of(t).budget);
@@ -392,22 +410,28 @@ class plan {
       one.target = count->count();
     } else if (std::holds_alternative<global>(own.budget) ||
                std::holds_alternative<sparsity>(own.budget)) {
-      one.target = sparsity{std::get<1>(key_of(own))}.count_of(one.total);
+      one.layers = std::holds_alternative<sparsity>(own.budget) ? one.sets[0].layers : 1;
+      one.target = one.count_of(amount_of(own.budget));
     }
     if (possible.clamp(one.target) != one.target) {
       const bool over = one.target > possible.most;
       fail("rule ", one.rule + 1, " is to prune ", one.target, " of the ", one.total,
            one.count == counting::units ? " units of " : " weights of ",
            one.sets.size() > 1 ? "its tensors" : named(tensors[one.sets[0].scored[0]].name),
-           ", but the ", over ? "most" : "fewest", " possible is ", possible.clamp(one.target));
+           ", but the ", over ? "most" : "fewest", " possible is ", possible.clamp(one.target),
+           over && fewest_kept(one.sets[0].scored[0]) > own.min_kept
+               ? "; each tensor keeps a unit, unless the rule has may_empty"
+               : "");
     }
   }
 
   rule no_rule_;
+  std::map<std::size_t, rule> unpruned_rules_;
   std::map<std::string, std::size_t, std::less<>> positions_;
   std::vector<std::size_t> selected_as_;
   std::vector<std::size_t> leaders_;  ///< A forest, with a tree for each set.
   std::vector<bool> coupled_;
+  std::vector<bool> is_bias_;
 };
 
 }  // namespace SECATEUR_NAMESPACE::detail

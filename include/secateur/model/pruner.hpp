@@ -94,7 +94,8 @@ class pruner {
   }
 
   /// Adds one batch of a layer's input to the norms that the next round ranks its weight by, under
-  /// Wanda. The features are on the last axis, or for a convolution where PyTorch has them.
+  /// Wanda. The features are on the last axis, or for a convolution where PyTorch has them. The
+  /// input of a stack is [layers, rows..., features]; rows of zeros add nothing.
   template <executor Executor>
   SECATEUR_INLINE void accumulate_inputs(Executor& ex, std::string_view name,
                                          const any_tensor& input) {
@@ -226,6 +227,9 @@ class pruner {
 
   [[nodiscard]] const communicator& ranks() const { return state_.among.ranks; }
   [[nodiscard]] const secateur::recipe& recipe() const { return state_.plan->recipe; }
+  /// 2, or 1 if the pruner comes from a checkpoint of the first release, whose recipe keeps the
+  /// meaning that it had there.
+  [[nodiscard]] int recipe_version() const { return state_.plan->version; }
   /// One for each tensor of the model, in its order.
   [[nodiscard]] const std::vector<tensor_plan>& plan() const { return state_.plan->tensors; }
   [[nodiscard]] const tensor_plan& plan_of(std::string_view name) const {

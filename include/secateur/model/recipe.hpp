@@ -45,8 +45,9 @@ struct quantization {
 
 /// Selects tensors, and says what to do with them.
 struct rule {
-  /// Names or globs, of which one must match; empty matches all. A tensor that is not floating or
-  /// has a rank below 2 is selected only by its full name, or by an exclusion.
+  /// Names or globs, of which one must match; empty matches all. A tensor that has a rank below 2,
+  /// or a kind that is no weight, is selected only by its full name, or by an exclusion. Whole rows
+  /// of an embedding or a head go only by its full name too.
   std::vector<std::string> names = {};
   /// Likewise. With both, a tensor needs a name and a kind.
   std::vector<layer_kind> kinds = {};
@@ -72,6 +73,9 @@ struct rule {
   std::optional<quantization> quantize = {};
   /// One stream of activations for each selected name, as a rule the layer's input.
   std::optional<quantization> quantize_activations = {};
+
+  /// Lets a `global` share below 1 take every unit of a tensor. Otherwise each keeps one.
+  bool may_empty = false;
 };
 
 /// Tensors, by name or glob, that lose the same output channels. Those that rules prune are scored
@@ -85,6 +89,8 @@ struct layer_facts {
   std::vector<std::string> names = {};
   std::optional<layer_kind> kind = {};
   std::optional<std::int64_t> groups = {};
+  /// Without them, a `kind` brings its own.
+  std::optional<layer_axes> axes = {};
 };
 
 /// What to do with a model. For each tensor the last rule that selects it wins.

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "secateur/core/scratch.hpp"
-#include "secateur/model/host_selection.hpp"
+#include "secateur/model/informed_choices.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
@@ -63,6 +63,7 @@ class pruning_round {
       [[maybe_unused]] const interruptible<Executor> choosing(ex_);
       report.budgets.push_back(choose(one));
     }
+    require_informed_choices(inputs_, states_, bits_);
     share_choices();
     std::vector<std::int64_t> counts(states_.size());  // nothing may fail once masks change
     ranks_.meet();
@@ -144,7 +145,7 @@ class pruning_round {
       }
       inputs.emplace_back(inputs_[t]).accumulator = sums ? &*sums : nullptr;
       if (own.by.is_wanda()) {
-        inputs.back().given_gradient = input_norms(t);
+        inputs.back().given_gradient = input_norms(plan_, states_, t);
       }
       bits.push_back(bits_[t]);
     }
@@ -154,12 +155,12 @@ class pruning_round {
     };
 
     if (const auto* const rows = std::get_if<per_row>(&own.budget)) {
-      select(per_row{share_now_(rows->share()), plan_.row_axis(scored[0], *rows)});
+      select(rows_of(scored[0], *rows));
     } else if (const auto* const pattern = std::get_if<n_of_m>(&own.budget)) {
       const int m = pattern->m();
       const auto going =
           sparsity{share_now_(1 - static_cast<double>(pattern->n()) / m)}.count_of(m);
-      select(n_of_m{m - going, m, pattern->axis().value_or(plan_.input_axis(scored[0]))});
+      select(n_of_m{m - going, m, pattern->axis().value_or(group_axis(plan_.layer(scored[0])))});
     } else {
       std::vector<count_limits> limits;
       report.target = target_now(one, limits);
@@ -168,31 +169,54 @@ class pruning_round {
             host_selection<Executor>(inputs_, bits_, one).run(*by, inputs, limits, report.target);
         return report;
       }
+      if (one.layers > 1) {
+        const std::size_t t = scored[0];
+        const axis_split layers =
+            split_at(plan_.local_units(t).grid(), plan_.layer(t).axes.batch.value());
+        select(row_count{layers, 1, std::max(report.target, limits[0].least) / one.layers});
+        report.reached = count_gone(one, bits[0]);
+        return report;
+      }
       report.reached = allow_for_pruned(scored, limits, report.target);
       const rank_slices slices = one.is_spread ? slices_of(scored, bits) : rank_slices{ranks_};
       select(limited_count{report.reached, limits, one.is_spread ? &slices : nullptr});
       return report;
     }
-    report.target = count_clear(ex_, bits[0].result, bits[0].units);
-    if (one.is_spread) {
-      ranks_.sum(std::span(&report.target, 1));
-    }
+    report.target = count_chosen(one, bits[0]);
     report.reached = report.target;
     return report;
   }
 
-  /// For each of this rank's weights, the norm of the feature that it multiplies.
-  [[nodiscard]] any_view<Space> input_norms(std::size_t t) const {
-    const tensor_plan& tensor = plan_.tensors[t];
-    const auto& seen = states_[t].inputs;
-    if (!seen) {
-      fail(named(tensor.name), " is ranked by wanda, but the pruner has seen none of its inputs; ",
-           "calibrate before each round, or exclude it");
+  std::int64_t count_chosen(const pool& one, const selection_bits& bits) {
+    std::int64_t count = count_clear(ex_, bits.result, bits.units);
+    if (one.is_spread) {
+      ranks_.sum(std::span(&count, 1));
     }
-    const int axis = plan_.input_axis(t);
-    const bool is_cut = tensor.shard && tensor.shard->axis == axis;
-    return repeated_over(seen->norms(), tensor.local_shape, axis,
-                         is_cut ? tensor.shard->offset : 0);
+    return count;
+  }
+
+  /// With the units that were gone already.
+  std::int64_t count_gone(const pool& one, const selection_bits& bits) {
+    if (bits.kept_units != nullptr) {
+      const std::size_t bytes = mask_bytes(bits.units);
+      const writable_mask_view chosen{ex_.space(), bits.result, bytes, shape{bits.units}};
+      secateur::mask_and(ex_, chosen,
+                         mask_view{ex_.space(), bits.kept_units, bytes, shape{bits.units}}, chosen);
+    }
+    return count_chosen(one, bits);
+  }
+
+  [[nodiscard]] row_count rows_of(std::size_t t, const per_row& budget) const {
+    const tensor_plan& layer = plan_.layer(t);
+    const shape grid = plan_.local_units(t).grid();
+    row_count result{split_at(grid, plan_.row_axis(t, budget)), 1, 0};
+    if (plan_.ranks_outputs(t, budget) && grid.size() > 0) {
+      result.layers = layer.axes.batch ? grid[0] : has_grouped_columns(layer) ? layer.groups : 1;
+      result.rows.outer /= result.layers;
+    }
+    result.count =
+        sparsity{share_now_(budget.share())}.count_of(result.rows.outer * result.rows.inner);
+    return result;
   }
 
   /// Floors rise with the schedule. What lies above them never exceeds what will at the end, so no
@@ -214,7 +238,7 @@ class pruning_round {
       most -=
           set.counted(set.limits().least, one.count) - set.counted(limits.back().least, one.count);
     }
-    return now == share ? most : std::min(most, sparsity{now}.count_of(one.total));
+    return now == share ? most : std::min(most, one.count_of(now));
   }
 
   /// What is pruned already stays so, beyond any limit. Returns the count to prune.

@@ -1,20 +1,17 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <utility>
 #include <variant>
 #include <vector>
 
-#include "secateur/model/glob.hpp"
 #include "secateur/model/recipe.hpp"
 #include "secateur/quant/observer.hpp"
 
-// Which rule each tensor gets, and where that rule's units lie in it.
+// What is known of each tensor, and what a rule says whatever the tensor.
 
 namespace SECATEUR_NAMESPACE {
 
@@ -41,9 +38,19 @@ struct tensor_plan {
   /// slice.
   std::optional<secateur::shard> shard = {};
   secateur::shape local_shape = {};
+
+  /// The recipe's, the model's or else those of the kind. None is negative.
+  layer_axes axes = {};
+  /// The position of a rule that would have pruned it, but passed over it as an embedding or a
+  /// head. If that is also its `rule`, it is only quantized.
+  std::optional<std::size_t> spared_by = {};
 };
 
 namespace detail {
+
+/// What a recipe means. Checkpoints of version 1 keep theirs: rules take embeddings like any other
+/// tensor, a global budget may empty one, and a percentile may be low.
+inline constexpr int recipe_version = 2;
 
 inline std::vector<tensor_plan> describe(const model& tensors) {
   std::vector<tensor_plan> result;
@@ -53,6 +60,7 @@ inline std::vector<tensor_plan> describe(const model& tensors) {
                       one.kind, one.groups, one.bias, views.first_like(one.values, result.size())});
     result.back().local_shape = one.values.shape();
     result.back().shard = one.shard;
+    result.back().axes = one.axes.value_or(axes_of(one.kind, one.values.rank()));
     if (one.shard) {
       result.back().shape =
           about_tensor(one.name, [&] { return whole_shape(one.values.shape(), *one.shard); });
@@ -129,80 +137,6 @@ inline std::string unit_text(const rule_unit& by) {
   return names[by.index()];
 }
 
-inline bool is_transposed(layer_kind kind) {
-  return kind == layer_kind::transposed_convolution || kind == layer_kind::transposed_linear;
-}
-
-inline int input_axis(const tensor_plan& tensor) {
-  return is_transposed(tensor.kind) || tensor.shape.rank() < 2 ? 0 : 1;
-}
-
-inline unit outputs_of(const tensor_plan& tensor) {
-  if (tensor.kind == layer_kind::transposed_convolution && tensor.groups > 1) {
-    // Output g * (out / groups) + j is column j of the rows of group g.
-    std::vector<std::int64_t> block(tensor.shape.begin(), tensor.shape.end());
-    block[0] /= tensor.groups;
-    block[1] = 1;
-    return blocks{shape(block)};
-  }
-  const bool second = is_transposed(tensor.kind) || tensor.kind == layer_kind::embedding;
-  return channels{second ? 1 : 0};
-}
-
-inline unit lay_over(const rule_unit& by, const tensor_plan& tensor) {
-  return std::visit(
-      [&]<class Unit>(const Unit& given) -> unit {
-        if constexpr (std::is_same_v<Unit, blocks>) {
-          std::vector<std::int64_t> extents(given.extents.begin(), given.extents.end());
-          extents.resize(std::max<std::size_t>(extents.size(), tensor.shape.rank()), 1);
-          return blocks{shape(extents)};
-        } else if constexpr (std::is_same_v<Unit, input_groups>) {
-          return groups{given.size, input_axis(tensor)};
-        } else if constexpr (std::is_convertible_v<Unit, unit>) {
-          return given;
-        } else {
-          return outputs_of(tensor);
-        }
-      },
-      by);
-}
-
-inline unit scales_of(const quantization& given, const tensor_plan& tensor) {
-  if (given.per.index() != 0) {
-    return lay_over(given.per, tensor);
-  }
-  if (const unit standard = given.grid.standard_unit(); !standard.spans_tensor()) {
-    return groups{tiling(shape{1 << 20}, standard).block()[0], input_axis(tensor)};
-  }
-  return tensor.shape.rank() < 2                ? unit(whole_tensor{})
-         : tensor.kind == layer_kind::embedding ? unit(channels{0})
-                                                : outputs_of(tensor);
-}
-
-inline void check_layer(const tensor_plan& tensor) {
-  const bool convolves =
-      tensor.kind == layer_kind::convolution || tensor.kind == layer_kind::transposed_convolution;
-  if (tensor.kind != layer_kind::other && tensor.shape.rank() < 2) {
-    fail("shape ", tensor.shape, " cannot be that of a ", tensor.kind, " weight");
-  }
-  if (tensor.groups != 1 && !convolves) {
-    fail("only a convolution has groups, but its kind is ", tensor.kind);
-  }
-  if (tensor.groups < 1 || (tensor.groups > 1 && tensor.shape[0] % tensor.groups != 0)) {
-    fail("shape ", tensor.shape, " cannot have ", tensor.groups, " groups");
-  }
-}
-
-/// Fails unless each index of the input axis is multiplied by one feature of the layer's input.
-inline void check_wanda(const tensor_plan& tensor) {
-  if (tensor.shape.rank() < 2 || tensor.kind == layer_kind::embedding || tensor.groups > 1) {
-    fail("wanda ranks linear layers and convolutions of one group, but this has kind ", tensor.kind,
-         ", shape ", tensor.shape,
-         tensor.groups > 1 ? concat(" and ", tensor.groups, " groups") : "",
-         "; exclude it, or give it another rule");
-  }
-}
-
 inline void check_observer(const quantization& given, const unit& per) {
   std::visit([&](const auto& policy) { check_policy(policy, per); },
              given.observer.value_or(min_max{}));
@@ -237,6 +171,9 @@ inline void check_rule(const rule& given) {
     fail(is_share || !given.pool.empty() ? "a pool needs a global budget"
                                          : "only sparsity and global can count weights");
   }
+  if (given.may_empty && !is_global) {
+    fail("may_empty goes with a global budget");
+  }
   const rule_unit by = unit_of(given);
   if (given.multiple_of > 1 && !(has_budget(given) && is_by_channels(by))) {
     fail("multiple_of is for a rule that prunes channels");
@@ -256,102 +193,6 @@ inline void check_rule(const rule& given) {
   }
   check_observer(given.quantize.value_or(quantization{}), whole_tensor{});
   check_observer(given.quantize_activations.value_or(quantization{}), whole_tensor{});
-}
-
-/// The tensors that any of the globs matches, among those that `takes(tensor, by_full_name)`
-/// accepts. A glob that matches none is an error; no globs match all.
-template <class Takes>
-std::vector<std::size_t> matching(const std::vector<std::string>& globs,
-                                  const std::vector<tensor_plan>& tensors, const Takes& takes) {
-  std::vector<std::size_t> found;
-  for (const std::string& glob : globs.empty() ? std::vector<std::string>{"*"} : globs) {
-    const std::size_t before = found.size();
-    const tensor_plan* refused = nullptr;
-    for (std::size_t t = 0; t < tensors.size(); ++t) {
-      if (!matches_glob(glob, tensors[t].name)) {
-        continue;
-      }
-      if (takes(tensors[t], glob == tensors[t].name)) {
-        found.push_back(t);
-      } else {
-        refused = &tensors[t];
-      }
-    }
-    if (found.size() == before && refused == nullptr) {
-      fail("\"", glob, "\" matches no tensor",
-           tensors.empty() ? ""
-                           : "; it must match a whole name, such as \"" + tensors[0].name + '"');
-    }
-    if (found.size() == before) {
-      fail(globs.empty() ? "it" : '"' + glob + '"', " matches no floating tensor of the right ",
-           "rank and kind; ", named(refused->name), " has shape ", refused->shape, " and kind ",
-           refused->kind, refused->is_floating ? "" : ", and is not floating");
-    }
-  }
-  std::sort(found.begin(), found.end());
-  found.erase(std::unique(found.begin(), found.end()), found.end());
-  return found;
-}
-
-inline bool is_weight(const tensor_plan& tensor, bool by_full_name) {
-  return tensor.is_floating && (by_full_name || tensor.shape.rank() >= 2);
-}
-
-inline void state_facts(const recipe& given, std::vector<tensor_plan>& tensors) {
-  for (std::size_t i = 0; i < given.layers.size(); ++i) {
-    const layer_facts& facts = given.layers[i];
-    const auto found = about([i] { return concat("layers entry ", i + 1); },
-                             [&] { return matching(facts.names, tensors, is_weight); });
-    for (const std::size_t t : found) {
-      tensors[t].kind = facts.kind.value_or(tensors[t].kind);
-      tensors[t].groups = facts.groups.value_or(tensors[t].groups);
-    }
-  }
-  for (const tensor_plan& tensor : tensors) {
-    about_tensor(tensor.name, [&] { check_layer(tensor); });
-  }
-}
-
-/// Gives each tensor its rule. Every name of a shared weight gets the last that selects any of
-/// them. Returns, for each owner, the tensor under whose name that rule selected it.
-inline std::vector<std::size_t> assign_rules(const recipe& given,
-                                             std::vector<tensor_plan>& tensors) {
-  std::vector<std::size_t> selected_as(tensors.size());
-  for (std::size_t t = 0; t < tensors.size(); ++t) {
-    selected_as[t] = t;
-  }
-  std::map<std::string, const any_criterion*> criteria;
-  for (std::size_t r = 0; r < given.rules.size(); ++r) {
-    const rule& one = given.rules[r];
-    const auto takes = [&](const tensor_plan& tensor, bool by_full_name) {
-      const auto fits = [&](layer_kind kind) {
-        return kind == tensor.kind ||
-               (kind == layer_kind::linear && tensor.kind == layer_kind::transposed_linear);
-      };
-      return (one.exclude || is_weight(tensor, by_full_name)) &&
-             (one.kinds.empty() || std::any_of(one.kinds.begin(), one.kinds.end(), fits));
-    };
-    const auto found = about(
-        [r] { return concat("rule ", r + 1); },
-        [&] {
-          check_rule(one);
-          // Checkpoints, and pools, know a criterion by its name.
-          const any_criterion& first = *criteria.emplace(one.by.name(), &one.by).first->second;
-          if (first != one.by) {
-            fail("another criterion is called \"", first.name(), "\" too; give each its own name");
-          }
-          return matching(one.names, tensors, takes);
-        });
-    for (const std::size_t t : found) {
-      if (std::exchange(tensors[tensors[t].owner].rule, r) != r) {
-        selected_as[tensors[t].owner] = t;
-      }
-    }
-  }
-  for (tensor_plan& tensor : tensors) {
-    tensor.rule = tensors[tensor.owner].rule;
-  }
-  return selected_as;
 }
 
 }  // namespace detail

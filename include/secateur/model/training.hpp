@@ -242,12 +242,17 @@ void accumulate_layer_inputs(Executor& ex, pruner_state& state, std::string_view
     }
     about_tensor(name, [&] { check_wanda(tensor); });
     auto& seen = states_on(ex, state)[tensor.owner].inputs;
-    wanda_accumulator<Space> batch(ex, tensor.shape[planned->input_axis(tensor.owner)]);
+    wanda_accumulator<Space> batch(ex, planned->features(tensor.owner));
     ex.wait();  // so that an earlier fault is not taken for this batch's
     about([&] { return "the input of " + named(name); },
           [&] {
             // A convolution's input has one axis after its features for each of the kernel's.
-            batch.update(ex, input.view(ex.space()), 1 - tensor.shape.rank());
+            if (planned->layer(tensor.owner).axes.batch) {
+              wanda_access::update(ex, batch, input.view(ex.space()), planned->depth(tensor.owner),
+                                   2 - tensor.shape.rank());
+            } else {
+              batch.update(ex, input.view(ex.space()), 1 - tensor.shape.rank());
+            }
             ex.wait();
           });
     if (ranks.size() > 1) {

@@ -31,8 +31,9 @@ inline namespace SECATEUR_BASELINE {
 template <class Executor, class Criteria, class Masks>
 void select_together(Executor& ex, const Criteria& by, const global& budget, Masks& targets,
                      selection_mode mode) {
+  constexpr int statistic = item_of<const Criteria>::statistic;
   if constexpr (memory_space<space_of<item_of<const Criteria>>>) {
-    detail::select_many(ex, by, budget, targets, mode);
+    detail::select_many<statistic>(ex, by, budget, targets, mode);
   } else {
     using item = decltype(detail::bound_criterion(ex.space(), *std::begin(by)));
     // In scratch, so that a warm call allocates nothing.
@@ -45,7 +46,7 @@ void select_together(Executor& ex, const Criteria& by, const global& budget, Mas
     for (const auto& one : by) {
       items.push_back(detail::bound_criterion(ex.space(), one));
     }
-    detail::select_many(ex, items, budget, targets, mode);
+    detail::select_many<statistic>(ex, items, budget, targets, mode);
   }
 }
 
@@ -56,11 +57,12 @@ inline namespace SECATEUR_BASELINE {
 
 /// Prunes the units with the lowest scores, exactly as many as the budget says, and writes the
 /// mask into `out`. Among equal scores the lowest row-major index goes first.
-/// Throws `nan_error` if a score is NaN; `out` is then unspecified.
+/// Throws `nan_error` if a score is NaN, and `error` if units would go by gradients or inputs that
+/// are all zero; `out` is then unspecified.
 template <executor Executor, criterion Criterion, tensor_budget Budget, writable_mask Out>
 void allocate(Executor& ex, const Criterion& by, const Budget& budget, Out&& out) {
-  detail::select_one(ex, detail::bound_criterion(ex.space(), by), budget, out,
-                     detail::selection_mode::replace);
+  detail::select_one<Criterion::statistic>(ex, detail::bound_criterion(ex.space(), by), budget, out,
+                                           detail::selection_mode::replace);
 }
 
 /// As above, into a new mask.
@@ -95,8 +97,8 @@ template <executor Executor, criterion_range Criteria>
 /// elements are, and pruned elements read as +0. A call that throws leaves the mask as it was.
 template <executor Executor, criterion Criterion, tensor_budget Budget, writable_mask Mask>
 void tighten(Executor& ex, const Criterion& by, const Budget& budget, Mask&& bits) {
-  detail::select_one(ex, detail::bound_criterion(ex.space(), by), budget, bits,
-                     detail::selection_mode::tighten);
+  detail::select_one<Criterion::statistic>(ex, detail::bound_criterion(ex.space(), by), budget,
+                                           bits, detail::selection_mode::tighten);
 }
 
 /// As above, for many tensors ranked together. A call that throws leaves every mask as it was.

@@ -63,16 +63,20 @@ class prune_count {
 };
 
 /// Prunes a share of the units in each row. A row is one index of `axis`, all other axes together.
+/// The default is axis 0, or in a recipe the weights of each output.
 class per_row : public detail::share_budget {
  public:
-  template <detail::integer Axis = int>
-  constexpr explicit per_row(double share, Axis axis = 0)
+  constexpr explicit per_row(double share) : share_budget("per_row", share) {}
+  template <detail::integer Axis>
+  constexpr explicit per_row(double share, Axis axis)
       : share_budget("per_row", share), axis_(detail::checked_cast<int>(axis, "axis")) {}
 
-  [[nodiscard]] constexpr int axis() const { return axis_; }
+  [[nodiscard]] constexpr int axis() const { return axis_.value_or(0); }
+  /// Whether one was given.
+  [[nodiscard]] constexpr bool has_axis() const { return axis_.has_value(); }
 
  private:
-  int axis_;
+  std::optional<int> axis_;
 };
 
 /// Keeps N of every M neighbouring units along an axis; a last group of t < M keeps min(N, t).

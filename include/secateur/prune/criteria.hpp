@@ -22,6 +22,8 @@ template <class Space, class Field>
 class criterion_base {
  public:
   using space_type = Space;
+  /// Which of the field's operands is a statistic that must not be all zero, if any is.
+  static constexpr int statistic = -1;
 
   criterion_base(const tiling& units, Field field) : units_(units), field_(std::move(field)) {}
 

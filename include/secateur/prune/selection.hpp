@@ -5,6 +5,7 @@
 
 #include "secateur/core/scratch.hpp"
 #include "secateur/mask/operations.hpp"
+#include "secateur/prune/blank_scores.hpp"
 #include "secateur/prune/budgets.hpp"
 #include "secateur/prune/criteria.hpp"
 
@@ -69,7 +70,20 @@ inline std::int64_t staged_words(const tiling& units, selection_mode mode) {
   return copies * word_count(units.grid().size());
 }
 
-template <class Executor, class Criteria, class Budget, class Masks>
+template <int Statistic, class Executor, class Field>
+void require_informed(Executor& ex, const Field& field, const selection_bits& bits,
+                      std::int64_t tensor) {
+  typename backend<Executor>::scratch scratch(ex);
+  const auto values =
+      visit_field(field, [](const auto& form) { return form.inputs.views[Statistic]; });
+  if (bits.units > 0) {
+    backend<Executor>::require_none(
+        ex, 1, is_blind_choice{probe_choice(ex, scratch, values, bits, 1), tensor});
+  }
+}
+
+/// `Statistic` is that of the criteria as the caller gave them.
+template <int Statistic, class Executor, class Criteria, class Budget, class Masks>
 void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget& budget,
             Masks masks, selection_mode mode) {
   using ops = backend<Executor>;
@@ -116,6 +130,11 @@ void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget&
     [[maybe_unused]] const interruptible<Executor> choosing(ex);
     choose_units(ex, criteria, tensors, budget, bits);
   }
+  if constexpr (Statistic >= 0) {
+    for (std::int64_t t = 0; t < tensors; ++t) {
+      require_informed<Statistic>(ex, field_of(criteria[t]), bits[t], t);
+    }
+  }
   // This is the only change to a mask that is being tightened, so it is made wholly or not at all.
   const auto chosen_at = [&](std::int64_t t) {
     const tiling& units = criteria[t].units();
@@ -125,18 +144,18 @@ void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget&
   ops::spread_units(ex, tensors, chosen_at, tighten);
 }
 
-template <class Executor, class Criterion, class Budget, class Mask>
+template <int Statistic, class Executor, class Criterion, class Budget, class Mask>
 void select_one(Executor& ex, const Criterion& by, const Budget& budget, Mask& target,
                 selection_mode mode) {
   if constexpr (require_same_space<Executor, Criterion, Mask>()) {
-    detail::select(ex, &by, 1, budget, &target, mode);
+    detail::select<Statistic>(ex, &by, 1, budget, &target, mode);
   }
 }
 
 template <class Range>
 using item_of = std::remove_reference_t<decltype(*std::begin(std::declval<Range&>()))>;
 
-template <class Executor, class Criteria, class Masks>
+template <int Statistic, class Executor, class Criteria, class Masks>
 void select_many(Executor& ex, const Criteria& criteria, const global& budget, Masks& targets,
                  selection_mode mode) {
   if constexpr (require_same_space<Executor, item_of<const Criteria>, item_of<Masks>>()) {
@@ -144,8 +163,8 @@ void select_many(Executor& ex, const Criteria& criteria, const global& budget, M
       fail("global: ", std::ssize(criteria), " criteria need as many masks, but were given ",
            std::ssize(targets));
     }
-    detail::select(ex, std::begin(criteria), std::ssize(criteria), budget, std::begin(targets),
-                   mode);
+    detail::select<Statistic>(ex, std::begin(criteria), std::ssize(criteria), budget,
+                              std::begin(targets), mode);
   }
 }
 

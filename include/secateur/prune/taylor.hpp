@@ -225,6 +225,8 @@ class taylor_fo
     : public detail::criterion_base<typename detail::leading_space<Weight, Gradient>::type,
                                     detail::taylor_field<detail::operands_of<Weight, Gradient>>> {
  public:
+  static constexpr int statistic = 1;
+
   // The guide below deduces the views, where this would deduce foreign types.
   taylor_fo(const std::type_identity_t<Weight>& weight,
             const std::type_identity_t<Gradient>& gradient, const unit& by = elements{},
@@ -239,6 +241,8 @@ template <class Space>
 class taylor_fo<taylor_accumulator<Space>>
     : public detail::mapped_criterion<detail::unchanged, any_view<Space>> {
  public:
+  static constexpr int statistic = 0;
+
   explicit taylor_fo(const taylor_accumulator<Space>& accumulator)
       : taylor_fo::mapped_criterion(accumulator.units(), {}, accumulator.sums()) {
     if (accumulator.batches() == 0) {

@@ -30,15 +30,18 @@ struct take_root {
   }
 };
 
-/// One value for each index of an axis from `first` on, repeated along all other axes.
+/// One value for each index of an axis from `first` on, repeated along all other axes. In a
+/// stack, those of each index of axis 0 lie `layer_step` further on.
 template <class Space>
 tensor_view<const float, Space> repeated_over(const tensor_view<const float, Space>& values,
                                               const shape& extents, int axis,
-                                              std::int64_t first = 0) {
-  std::int64_t steps[max_rank] = {};
+                                              std::int64_t first = 0, std::int64_t layer_step = 0) {
+  std::int64_t steps[max_rank] = {layer_step};
   steps[axis] = 1;
   return {values.space(), values.data() + first, extents, strides(leading{steps, extents.rank()})};
 }
+
+struct wanda_access;
 
 }  // namespace detail
 
@@ -80,11 +83,7 @@ class wanda_accumulator {
         detail::fail("the input has shape ", extents, " but must have ", features_,
                      " features on axis ", axis);
       }
-      if (extents.size() > 0) {
-        using field = detail::summed_field<std::decay_t<decltype(inputs)>, detail::finite_square>;
-        add(ex, field{inputs, tiling(extents, channels{axis}), {}});
-      }
-      ++batches_;
+      add_batch(ex, inputs, channels{axis});
     }
   }
 
@@ -157,10 +156,20 @@ class wanda_accumulator {
  private:
   template <memory_space>
   friend class wanda_accumulator;
+  friend struct detail::wanda_access;
   using given = detail::mapped_field<detail::operands_of<any_view<Space>>, detail::unchanged>;
 
   wanda_accumulator(std::int64_t features, std::int64_t batches, detail::buffer<Space> bytes)
       : features_(features), batches_(batches), bytes_(std::move(bytes)) {}
+
+  template <class Executor, class Operands>
+  SECATEUR_INLINE void add_batch(Executor& ex, const Operands& inputs, const unit& feature) {
+    if (const shape& extents = inputs.views[0].shape(); extents.size() > 0) {
+      using field = detail::summed_field<Operands, detail::finite_square>;
+      add(ex, field{inputs, tiling(extents, feature), {}});
+    }
+    ++batches_;
+  }
 
   template <class Executor, class Field>
   SECATEUR_INLINE void add(Executor& ex, const Field& field) {
@@ -179,6 +188,28 @@ class wanda_accumulator {
 template <executor Executor, detail::integer Count>
 wanda_accumulator(Executor&, Count) -> wanda_accumulator<typename Executor::space_type>;
 
+namespace detail {
+
+struct wanda_access {
+  /// `update` for a stack of layers, whose inputs lie along axis 0. Each has its own features.
+  template <class Executor, class Space>
+  SECATEUR_INLINE static void update(Executor& ex, wanda_accumulator<Space>& to,
+                                     const any_view<Space>& input, std::int64_t layers, int axis) {
+    const shape& extents = input.shape();
+    if (extents.rank() + axis < 2 || extents[0] != layers ||
+        extents[extents.rank() + axis] != to.features() / layers) {
+      fail("the input has shape ", extents, " but must have the ", layers,
+           " layers of the stack on axis 0, then their rows, and ", to.features() / layers,
+           " features on axis ", axis);
+    }
+    std::vector<std::int64_t> block(extents.begin(), extents.end());
+    block[0] = block[extents.rank() + axis] = 1;
+    to.add_batch(ex, make_operands(input), blocks{shape(block)});
+  }
+};
+
+}  // namespace detail
+
 /// |w| times the norm of its input feature, rounded to float unless the weight is double. The
 /// accumulator must outlive the criterion.
 ///
@@ -188,6 +219,8 @@ template <detail::operand Weight, memory_space Space = typename Weight::space_ty
 class wanda : public detail::mapped_criterion<detail::taylor_magnitude, Weight,
                                               tensor_view<const float, Space>> {
  public:
+  static constexpr int statistic = 1;
+
   wanda(const Weight& weight, const wanda_accumulator<Space>& inputs, int input_axis = 1)
       : wanda::mapped_criterion(tiling(weight.shape(), elements{}), {}, weight,
                                 norms_for(weight.shape(), inputs, input_axis)) {}

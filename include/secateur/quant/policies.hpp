@@ -66,14 +66,23 @@ struct moving_average {
 /// Clips at most (100 - percent)% of the values: those of largest magnitude on a symmetric grid,
 /// and half as many at each end on an affine one.
 struct percentile {
-  /// In (0, 100].
+  /// From 50 to 100. One that clips most values is as a rule a share that was typed by mistake.
   double percent = 99.99;
   int bins = 2048;
+  /// Allows any percentage above 0, as the first checkpoints did.
+  bool may_clip_most = false;
 
   void check() const {
     const bool in_range = percent > 0 && percent <= 100;
     if (!in_range) {
-      detail::fail("percentile{", percent, "}: the percentage must be in (0, 100]");
+      detail::fail("percentile{", percent, "}: the percentage must be from 50 to 100");
+    }
+    if (percent < 50 && !may_clip_most) {
+      const bool is_share = percent >= 0.5 && percent <= 1;
+      detail::fail("percentile{", percent, "} would clip most values: give the percentage that ",
+                   is_share ? "stays unclipped, not a share; write "
+                            : "stays unclipped, from 50 to 100, such as ",
+                   static_cast<float>(is_share ? 100 * percent : 100 - percent));
     }
   }
 
