@@ -150,7 +150,7 @@ def test_random_nets_lose_half_of_every_layer(seed):
 
 @pytest.mark.parametrize("seed", range(100, 116))
 def test_random_zeros_shrink_exactly(seed):
-    """Unequal branches, uneven groups and layers with nothing left."""
+    """Unequal branches, uneven groups and branches with nothing left."""
     model, draw = any_net(seed), random.Random(seed)
     masks = [draw.sample(range(8), draw.choice([3, 5, 7, 8])) for _ in range(2)]
     with torch.no_grad():
@@ -159,7 +159,12 @@ def test_random_zeros_shrink_exactly(seed):
                 tensor.zero_()
             elif tensor.ndim > 1 and len(tensor) == 8:
                 tensor[draw.choice(masks)] = 0
-    shrink_and_compare(model, torch.randn(3, 3, 4, 4).double())
+    x = torch.randn(3, 3, 4, 4).double()
+    try:
+        shrink_and_compare(model, x)
+    except secateur.Error as error:
+        assert "ignores its input" in str(error)
+        assert not model.eval()(x).diff(dim=0).any()
 
 
 def test_the_page_halves_resnet_18(device):
@@ -273,11 +278,53 @@ def test_what_is_needed_stays_and_the_rest_goes():
     shrink_and_compare(model, x)
     assert [one.weight.shape for one in layers.values()] == [(3, 4), (3, 4), (4, 4), (4, 7)]
 
-    model = between(lambda _, x: x)
+
+def test_a_model_that_would_ignore_its_input_is_refused_but_an_empty_branch_is_not():
+    model, x = between(lambda _, x: x.view(x.size(0), -1)), torch.randn(3, 4).double()
     zero(model.a, slice(None))
-    zero(model.b, [0])
-    shrink_and_compare(model, x)
+    for options in ({}, {"exclude": ["a.weight"]}):
+        with pytest.raises(secateur.Error, match=r'"a\.weight" has no channel left'):
+            secateur.shrink(model, **options)
+    assert model.a.out_features == 8
+
+    shrink_and_compare(Net(lambda m, x: x[:, :2] + m.branch(x), branch=model), x)
     assert model.b.weight.shape == (2, 1)
+
+
+def test_a_global_budget_leaves_a_faint_layer_one_channel():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+    model[0].weight.data /= 100
+    halved(model, recipe={"rules": [{"by": "l1", "global": 0.5}]})
+    shrink_and_compare(model, torch.randn(3, 8))
+    assert model[2].weight.shape == (7, 1)
+
+
+def test_tracing_takes_a_batch_of_one_and_changes_no_state():
+    class Norm(nn.BatchNorm1d):
+        def forward(self, x):
+            statistics = self.running_mean, self.running_var
+            return functional.batch_norm(x, *statistics, self.weight, self.bias, self.training)
+
+    def forward(m, tokens):
+        if m.training:
+            m.calls += 1
+            m.seen["draws"].append(torch.rand(1).item() + random.random())
+        y = m.a(functional.dropout(m.norm(m.table(tokens)), 0.5, m.training)).relu()
+        return (m.b(y), m.aux(y)) if m.training else m.b(y)
+
+    layers = {"a": nn.Linear(4, 8), "b": nn.Linear(8, 2), "aux": nn.Linear(8, 2)}
+    layers |= {"table": nn.Embedding(3, 4, max_norm=0.1), "norm": Norm(4)}
+    model = Net(forward, calls=torch.zeros(1), seen={"draws": []}, **layers)
+    model.norm.eval()
+    state, example = copy.deepcopy(model.state_dict()), torch.tensor([1])
+    generators = torch.get_rng_state().tolist(), random.getstate()
+    recipe = secateur.couple(model, HALF, example)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    secateur.Pruner(model, recipe).next_round()
+    secateur.shrink(model, example)
+    assert (torch.get_rng_state().tolist(), random.getstate()) == generators
+    assert (model.calls.item(), model.seen) == (0, {"draws": []})
+    assert (model.training, model.norm.training, model.aux.in_features) == (True, False, 4)
 
 
 def test_sizes_and_aliases_that_do_not_matter_are_no_obstacle():
@@ -316,7 +363,7 @@ def test_channels_whose_number_is_read_stay(layer, attribute):
             secateur.couple(model, {"rules": [rule]})
 
 
-@pytest.mark.parametrize("pruned", [[0, 1], [1, 2, 3], [0, 1, 2, 3]])
+@pytest.mark.parametrize("pruned", [[0, 1], [1, 2, 3]])
 def test_squeeze_keeps_the_axis_of_the_channels(pruned):
     def forward(m, x):
         return m.b(functional.adaptive_avg_pool2d(m.a(x), 1).squeeze())

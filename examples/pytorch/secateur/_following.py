@@ -97,6 +97,9 @@ class Follower:
         self._owned = {*model.parameters(), *model.buffers()}
         #: What stands for the `num_features` of each normalisation, by its name.
         self.sizes: dict[str, Tensor] = {}
+        #: The nodes whose channels are all zero, and those that give only sizes.
+        self.zeros: set[fx.Node] = set()
+        self.numbers: set[fx.Node] = set()
         self._subject = ""
 
     def follow(self, trace: Trace) -> None:
@@ -116,9 +119,13 @@ class Follower:
                 value = replace(value, shape=shape)
             if isinstance(value, Flow):
                 self.ledger.note(value)
+                if value.gap is None and (value.states == ZERO).all():
+                    self.zeros.add(node)
                 is_same = np.array_equal(value.states, getattr(given[0], "states", ()))
                 if not node.users or (not is_same and _may_change_alias(trace.root, node)):
                     self.ledger.read(value.ids, value.states)
+            if isinstance(value, Number | Count | Shape):
+                self.numbers.add(node)
             if not trace.shapes and _may_change_batch(node, values):
                 values |= {key: Number.ANY for key, old in values.items() if old is Number.BATCH}
             values[node] = value

@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from . import _layers, _live, _native
 from ._arrays import export
 from ._channels import LIVE, ZERO, Entry, Integers, Ledger
-from ._following import follow
+from ._following import Follower, follow
 from ._modules import Slot, descend, modules_of, unwrap
 from ._native import Error
 from ._pruner import Pruner
 from ._ranks import is_sharded
-from ._tracing import Example, traces
+from ._tracing import Example, Trace, traces
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -63,6 +63,25 @@ def _check_plain(model: nn.Module, slots: Sequence[Slot]) -> list[Pruner]:
     return pruners
 
 
+def _require_signal(trace: Trace, follower: Follower) -> None:
+    """An error if layers with nothing left cut every path from the inputs to the outputs."""
+    reached: set[fx.Node] = set()
+    cut = ""
+    for node in trace.graph.nodes:
+        if node.op != "placeholder" and reached.isdisjoint(node.all_input_nodes):
+            if node.op == "output" and cut:
+                raise Error(f"secateur: {cut} has no channel left, so the model ignores its input")
+            continue
+        layer = trace.root.get_submodule(str(node.target)) if node.op == "call_module" else None
+        weight = layer._parameters.get("weight") if isinstance(layer, _layers.Weighted) else None
+        if node in follower.zeros or (weight is not None and not weight.any()):
+            cut = f'"{node.target}.weight"' if layer is not None else f'the value "{node.name}"'
+        elif node not in follower.numbers:
+            reached.add(node)
+            if node.op == "call_method" and str(node.target).endswith("_"):
+                reached.update(node.all_input_nodes[:1])
+
+
 def _going(ledger: Ledger, slots: Sequence[Slot], exclude: Sequence[str]) -> list[int]:
     """The channels that go. An error for any that is pruned, is not needed, and cannot."""
 
@@ -77,8 +96,11 @@ def _going(ledger: Ledger, slots: Sequence[Slot], exclude: Sequence[str]) -> lis
         )
 
     excluded: set[str] = set()
+    by_name = {slot.name: slot for slot in slots}
     for glob in exclude:
-        found = [slot for slot in slots if fnmatch.fnmatchcase(slot.name, glob)]
+        found = [
+            by_name[name] for name in ([glob] if glob in by_name else fnmatch.filter(by_name, glob))
+        ]
         if not found:
             raise Error(f'secateur: "{glob}" matches no tensor of the model')
         for slot in found:
@@ -122,6 +144,7 @@ def shrink(model: ModuleT, example: Example = None, *, exclude: Sequence[str] = 
 
     A channel goes if it is zero wherever it is read. If a pruned one meets something that cannot be
     followed, or that would give it an effect, the error names that, and the model is untouched.
+    So it is if a layer with no channel left makes the model ignore its input.
 
     `example` shows the sizes that the layers do not. `exclude` has names or globs of weights whose
     output channels all stay. Pruners are removed, and smaller parameters are new objects, so make a
@@ -132,7 +155,9 @@ def shrink(model: ModuleT, example: Example = None, *, exclude: Sequence[str] = 
     root = unwrap(model)
     slots = _slots(root)
     pruners = _check_plain(root, slots)
-    follower = follow(root, list(traces(root, example)), _nonzero)
+    graphs = list(traces(root, example))
+    follower = follow(root, graphs, _nonzero)
+    _require_signal(graphs[0], follower)
     ledger = follower.ledger
     known = [(slot, ledger.entries[slot.get()]) for slot in slots if slot.get() in ledger.entries]
     going = _going(ledger, slots, [exclude] if isinstance(exclude, str) else exclude)

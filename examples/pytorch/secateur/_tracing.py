@@ -1,13 +1,18 @@
 """A model's forward pass as torch.fx graphs. Nothing here changes the model."""
 
+import contextlib
 import copy
 import inspect
 import operator
+import random
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _NormBase
 
 from ._layers import Weighted
@@ -91,12 +96,25 @@ class _Tracer(fx.Tracer):
         return is_layer or super().is_leaf_module(m, module_qualified_name)
 
 
+def _scratch(value: object, depth: int = 4) -> object:
+    """A copy of an attribute that `forward` may write to. Modules and parameters stay shared."""
+    if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+        return value.detach().clone()
+    if not isinstance(value, dict | list | set | deque):
+        return value
+    made = copy.copy(value)
+    if depth and isinstance(made, dict | list):
+        for key in list(made) if isinstance(made, dict) else range(len(made)):
+            made[key] = _scratch(made[key], depth - 1)
+    return made
+
+
 def _stand_in(module: nn.Module, training: bool, made: dict[nn.Module, nn.Module]) -> nn.Module:
-    """Shares the tensors. Tracing leaves constants and proxies on the modules that it runs."""
+    """Shares parameters and buffers. Tracing leaves constants and proxies on what it runs."""
     if module not in made:
         twin = made[module] = object.__new__(type(module))
         for key, value in module.__dict__.items():
-            twin.__dict__[key] = copy.copy(value) if isinstance(value, dict | list) else value
+            twin.__dict__[key] = copy.copy(value) if key == "_buffers" else _scratch(value)
         twin.__dict__ |= {"training": training, "_compiled_call_impl": None}
         for key, child in module._modules.items():
             twin._modules[key] = None if child is None else _stand_in(unwrap(child), training, made)
@@ -118,6 +136,26 @@ class _Measuring(fx.Interpreter):
         super().__init__(trace.root, graph=trace.graph)
         self.shapes, self.extra_traceback = trace.shapes, False
 
+    def call_function(
+        self, target: fx.node.Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:  # noqa: ANN401
+        """As in evaluation, which gives the same shapes and takes a batch of one."""
+        has_statistics = target is not functional.batch_norm or args[1] is not None
+        if has_statistics and kwargs.get("training") is True:
+            kwargs = kwargs | {"training": False}
+        return super().call_function(target, args, kwargs)
+
+    def call_module(
+        self, target: fx.node.Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:  # noqa: ANN401
+        """On copies of what a layer may write to, even in evaluation."""
+        module = self.fetch_attr(str(target))
+        written = dict(module.named_buffers())
+        if getattr(module, "max_norm", None) is not None:
+            written |= dict(module.named_parameters())
+        copies = {name: tensor.clone() for name, tensor in written.items()}
+        return torch.func.functional_call(module, copies, args, kwargs)
+
     def run_node(self, n: fx.Node) -> Any:  # noqa: ANN401
         value = super().run_node(n)
         if not isinstance(value, Tensor):
@@ -127,26 +165,39 @@ class _Measuring(fx.Interpreter):
         return value.clone() if n.op in ("placeholder", "get_attr") else value
 
 
+@contextlib.contextmanager
+def _same_random_state(model: nn.Module) -> Iterator[None]:
+    """A draw that depends on no input is made while tracing, too."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng({one.device for one in model.parameters() if one.is_cuda}):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
 def _measure(trace: Trace, inputs: Sequence[object]) -> None:
     for module in trace.root.modules():
         module.training = False  # so that no statistics move
-    gpus = {one.device for one in trace.root.parameters() if one.is_cuda}
     try:
-        with torch.no_grad(), torch.random.fork_rng(gpus):
+        with torch.no_grad(), _same_random_state(trace.root):
             _Measuring(trace).run(*inputs)
     except Exception as error:
         raise Error(f"secateur: the model fails on the example: {error}") from error
 
 
 def traces(model: nn.Module, example: Example) -> Iterator[Trace]:
-    """In evaluation and in training. Arguments that the example lacks keep their defaults."""
+    """The branches of evaluation, and those of training. Both run on the example as in evaluation.
+    Arguments that the example lacks keep their defaults."""
     example = (example,) if isinstance(example, Tensor) else example
     arguments = list(inspect.signature(model.forward).parameters.values())
     rest = arguments[1 if example is None else len(example) :]
     defaults = {one.name: one.default for one in rest if one.default is not one.empty}
     for training in (False, True):
         try:
-            trace = _trace(_stand_in(model, training, {}), defaults)
+            with _same_random_state(model):
+                trace = _trace(_stand_in(model, training, {}), defaults)
         except Exception as error:
             raise Error(
                 f"secateur: torch.fx cannot trace {type(model).__name__} in "
