@@ -33,6 +33,21 @@ def test_entries_select_as_nni_does_and_the_last_wins():
     assert by_filter == {"3.weight": 0.25, "3.bias": 0.25}
 
 
+def test_an_exclusion_of_nothing_is_dropped():
+    half = {"sparsity": 0.5, "op_types": ["Linear"]}
+    for nothing in ({"op_names": []}, {"op_types": ["Conv3d"]}):
+        assert sparsities([half, nothing | {"exclude": True}]) == sparsities([half])
+
+
+def test_taylor_prunes_the_filters_with_the_least_sum_of_squares():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3))
+    model(torch.randn(4, 3, 6, 6)).square().mean().backward()
+    weight = model[0].weight
+    scores = (weight * weight.grad).double().square().sum((1, 2, 3))
+    secateur.Pruner(model, [{"sparsity": 0.5, "op_types": ["Conv2d"]}], by="taylor").next_round()
+    assert_same(weight.flatten(1).any(1), scores > scores.median())
+
+
 def test_total_sparsity_is_pytorchs_global_pruning_until_a_cap_binds():
     model = conv_net()
     reference = conv_net()

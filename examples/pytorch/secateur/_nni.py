@@ -1,7 +1,7 @@
 """NNI 2's `config_list` as a recipe, and masks in the forms of NNI and PyTorch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
@@ -21,43 +21,49 @@ _BUDGETS = ("sparsity", "sparsity_per_layer", "total_sparsity", "exclude")
 _KEYS = (*_SELECTORS, *_BUDGETS, "max_sparsity_per_layer", "prune_iterations")
 
 
-def _selected(model: nn.Module, entry: Mapping[str, Any], where: str) -> list[str]:
-    """The names of the modules that have a weight, and one of the types, and one of the names."""
+class _Module(NamedTuple):
+    position: int
+    type: str
+
+
+def _types_in(modules: Mapping[str, _Module]) -> list[str]:
+    return sorted({one.type for one in modules.values()})
+
+
+def _selected(modules: Mapping[str, _Module], entry: Mapping[str, Any], where: str) -> list[str]:
+    """The names of the modules that have one of the types and one of the names."""
     for key in _SELECTORS:
         if isinstance(entry.get(key), str):
             raise Error(f"{where}: {key} must be a list, such as [{entry[key]!r}]")
     if not any(key in entry for key in _SELECTORS):
         raise Error(f"{where} selects nothing; give it one of {', '.join(_SELECTORS)}")
-    modules = {
-        ".".join(path): type_name(module)
-        for path, module in modules_of(model)
-        if module._parameters.get("weight") is not None
-    }
-    names = set(entry.get("op_names", ()))
-    if missing := sorted(names - modules.keys()):
+    names = list(entry.get("op_names", ()))
+    if missing := [name for name in names if name not in modules]:
         raise Error(
             f"{where}: op_names has {missing[0]!r}, which is no module with a weight; "
             f"names are such as {[*modules][:1]}"
         )
     for part in entry.get("op_partial_names", ()):
-        if not (found := {name for name in modules if part in name}):
+        if not (found := [name for name in modules if part in name]):
             raise Error(f"{where}: op_partial_names has {part!r}, which is in no module's name")
-        names |= found
-    types = [
-        one
-        for given in entry.get("op_types", modules.values())
-        for one in (_DEFAULT_TYPES if given == "default" else [given])
-    ]
-    if unknown := [one for one in types if not hasattr(nn, one) and one not in modules.values()]:
-        raise Error(
-            f"{where}: op_types has {unknown[0]!r}, which is no class of torch.nn or the model"
-        )
+        names += found
     by_name = "op_names" in entry or "op_partial_names" in entry
-    chosen = [
-        name for name, kind in modules.items() if kind in types and (name in names or not by_name)
-    ]
-    if not chosen:
-        raise Error(f"{where} matches no module; the types are {sorted(set(modules.values()))}")
+    chosen = sorted(set(names), key=lambda name: modules[name].position) if by_name else [*modules]
+    if "op_types" in entry:
+        types = [
+            one
+            for given in entry["op_types"]
+            for one in (_DEFAULT_TYPES if given == "default" else [given])
+        ]
+        known = {modules[name].type for name in chosen}
+        for one in types:
+            if not hasattr(nn, one) and one not in known and one not in _types_in(modules):
+                raise Error(
+                    f"{where}: op_types has {one!r}, which is no class of torch.nn or the model"
+                )
+        chosen = [name for name in chosen if modules[name].type in types]
+    if not chosen and not entry.get("exclude"):
+        raise Error(f"{where} matches no module; the types are {_types_in(modules)}")
     return chosen
 
 
@@ -65,7 +71,7 @@ def _rules(names: list[str], entry: Mapping[str, Any], where: str) -> list[dict[
     budgets = [key for key in _BUDGETS if key in entry and entry[key] is not False]
     weights = [join(name, "weight") for name in names]
     if "exclude" in budgets:
-        return [{"names": weights, "exclude": True}]
+        return [{"names": weights, "exclude": True}] if weights else []
     if len(budgets) != 1:
         raise Error(f"{where} needs exactly one of {', '.join(_BUDGETS)}")
     if budgets != ["total_sparsity"]:
@@ -84,7 +90,13 @@ def _rules(names: list[str], entry: Mapping[str, Any], where: str) -> list[dict[
     return [{"names": some, "max_sparsity": cap, **shared} for cap, some in by_cap.items()]
 
 
-def recipe_from(model: nn.Module, config_list: ConfigList) -> dict[str, Any]:
+def recipe_from(model: nn.Module, config_list: ConfigList, by: str | None = None) -> dict[str, Any]:
+    """With Taylor's criterion the rules prune whole filters, as NNI's pruner does."""
+    modules = {
+        ".".join(path): _Module(position, type_name(module))
+        for position, (path, module) in enumerate(modules_of(model))
+        if module._parameters.get("weight") is not None
+    }
     rules = []
     for position, entry in enumerate(config_list, 1):
         where = f"secateur: config_list entry {position}"
@@ -92,7 +104,9 @@ def recipe_from(model: nn.Module, config_list: ConfigList) -> dict[str, Any]:
             raise Error(
                 f"{where}: the key {unknown[0]!r} is unknown; the keys are {', '.join(_KEYS)}"
             )
-        rules += _rules(_selected(model, entry, where), entry, where)
+        rules += _rules(_selected(modules, entry, where), entry, where)
+    if by in ("taylor", "taylor_square_of_sum"):
+        rules = [one if "exclude" in one else one | {"by": by, "unit": "channel"} for one in rules]
     rounds = {entry["prune_iterations"] for entry in config_list if "prune_iterations" in entry}
     if len(rounds) > 1:
         raise Error(f"secateur: prune_iterations must be the same in every entry, not {rounds}")
