@@ -33,8 +33,8 @@ add_suite(io io/limits.cpp io/packed.cpp io/safetensors.cpp)
 target_link_libraries(io PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(io PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
-set(model_cases model/constraints.cpp model/ranks.cpp model/resume.cpp model/shrink.cpp
-  model/training.cpp model/wanda.cpp)
+set(model_cases model/constraints.cpp model/layers.cpp model/ranks.cpp model/resume.cpp
+  model/shrink.cpp model/training.cpp model/wanda.cpp)
 add_library(model_suite OBJECT ${model_cases} model/checkpoints.cpp model/failures.cpp
   model/recipes.cpp)
 target_link_libraries(model_suite PUBLIC test_support nlohmann_json::nlohmann_json)
@@ -52,7 +52,7 @@ if(SECATEUR_TEST_MPI)
 endif()
 
 if(TARGET secateur_cli)
-  add_suite(cli cli/pack.cpp cli/prune.cpp cli/quantize.cpp cli/recipe.cpp)
+  add_suite(cli cli/pack.cpp cli/prune.cpp cli/quantize.cpp cli/recipe.cpp cli/roles.cpp)
   add_dependencies(cli secateur_cli)
   target_link_libraries(cli PRIVATE nlohmann_json::nlohmann_json)
   target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>"

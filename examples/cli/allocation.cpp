@@ -3,35 +3,123 @@
 #include <cmath>
 #include <stdexcept>
 
+#include <secateur/secateur.hpp>
+
 namespace cli {
 namespace {
 
-std::string named(const stored_tensor& tensor) { return "tensor \"" + tensor.name + "\""; }
+using sec::detail::named;
 
-std::string nan_message(const stored_tensor& weight, const safetensors_model* gradients,
-                        std::int64_t unit) {
-  for (const stored_tensor* tensor :
-       {&weight, gradients != nullptr ? gradients->find(weight.name) : &weight}) {
-    const sec::any_view<> values = view_of(*tensor);
-    for (std::int64_t i = 0; i < values.size(); ++i) {
-      if (std::isnan(values[i])) {
-        return (tensor == &weight ? "" : "the gradient of ") + named(weight) +
-               " has a NaN at index " + std::to_string(i);
-      }
+sec::rule rule_for(const prune_options& options) {
+  sec::rule result;
+  constexpr const char* criteria[] = {"level", "l1", "l2", "fpgm", "taylor"};
+  result.by = sec::any_criterion(criteria[static_cast<std::size_t>(options.by)]);
+  if (options.by_channels()) {
+    result.unit = options.axis ? sec::rule_unit(sec::channels{*options.axis})
+                               : sec::rule_unit(sec::output_channels{});
+  }
+  switch (options.within) {
+    case scope::tensor:
+      result.budget = sec::sparsity{options.sparsity};
+      break;
+    case scope::global:
+      result.budget = sec::global{options.sparsity};
+      break;
+    case scope::row:
+      result.budget = options.axis ? sec::per_row{options.sparsity, *options.axis}
+                                   : sec::per_row{options.sparsity};
+      break;
+    case scope::pattern:
+      result.budget = options.axis ? sec::n_of_m{options.n, options.m, *options.axis}
+                                   : sec::n_of_m{options.n, options.m};
+      break;
+  }
+  return result;
+}
+
+/// A pruner gives the index of a unit, and the user needs that of the element.
+void require_no_nan(const std::string& subject, const sec::any_view<>& values) {
+  for (std::int64_t i = 0; i < values.size(); ++i) {
+    if (std::isnan(values[i])) {
+      throw std::runtime_error(subject + " has a NaN at index " + std::to_string(i));
     }
   }
-  return named(weight) + " has an infinity that makes the score at index " + std::to_string(unit) +
-         " NaN";
+}
+
+void require_gradient(const prune_options& options, const safetensors_model& gradients,
+                      const std::string& name, const stored_tensor& like) {
+  const stored_tensor* const gradient = gradients.find(name);
+  if (gradient == nullptr) {
+    throw std::runtime_error(options.gradients + " has no gradient for " + named(name) +
+                             "; add one or --exclude it");
+  }
+  if (gradient->shape != like.shape || !gradient->floating_dtype()) {
+    throw std::runtime_error(named(name) + " has shape " + like.shape_text() +
+                             " but its gradient is " + gradient->dtype + " " +
+                             gradient->shape_text());
+  }
+}
+
+/// FPGM measures distances within one layer, and a pruner takes only whole tensors for that.
+bool is_split(const prune_options& options, const layer& weight) {
+  return options.by == method::fpgm && !options.axis && weight.axes().batch;
+}
+
+std::string expert_name(const layer& stack, std::int64_t expert) {
+  return stack.name + " (expert " + std::to_string(expert) + ")";
+}
+
+sec::pruner rank_layers(engine& device, const prune_options& options,
+                        std::span<const layer> weights, const model_roles& roles,
+                        const safetensors_model* gradients) {
+  layer_model model(gradients);
+  sec::recipe all;
+  std::vector<std::string>& names = all.rules.emplace_back(rule_for(options)).names;
+  for (const layer& weight : weights) {
+    model.add(weight);
+    model.compute(weight);
+    if (weight.bias != nullptr) {
+      model.add(roles.of(*weight.bias));
+    }
+    if (!is_split(options, weight)) {
+      names.push_back(weight.name);
+      continue;
+    }
+    for (std::int64_t expert = 0; expert < weight.extents[0]; ++expert) {
+      model.add_expert(weight, expert, names.emplace_back(expert_name(weight, expert)));
+    }
+  }
+  try {
+    return device.prune(all, model.tensors()).pruner;
+  } catch (const sec::error& failure) {
+    std::string cause(failure.cause());
+    for (std::size_t i = 0; i < weights.size() && cause.find("NaN") != std::string::npos; ++i) {
+      const sec::model_tensor& one = model.tensors().at(weights[i].name);
+      require_no_nan(named(one.name), one.values.view());
+      if (one.gradient) {
+        require_no_nan("the gradient of " + named(one.name), one.gradient->view());
+      }
+    }
+    // The user wrote no rule.
+    if (constexpr std::string_view rule = "rule 1"; cause.starts_with(rule)) {
+      cause.replace(0, rule.size(), "the command");
+    }
+    if (const std::size_t at = cause.find("the rule has may_empty"); at != std::string::npos) {
+      cause.replace(at, std::string_view("the rule").size(), "a recipe's rule");
+    }
+    throw std::runtime_error(cause);
+  }
 }
 
 }  // namespace
 
-void require_prunable(const prune_options& options, const stored_tensor& weight,
+void require_prunable(const prune_options& options, const layer& weight,
                       const safetensors_model* gradients) {
-  const std::int64_t rank = std::ssize(weight.shape);
+  const stored_tensor& tensor = *weight.tensor;
+  const std::int64_t rank = std::ssize(tensor.shape);
   const int axis = options.axis.value_or(0);
   if (options.by_channels() || options.within == scope::row || options.within == scope::pattern) {
-    const std::string subject = named(weight) + " of shape " + weight.shape_text();
+    const std::string subject = named(weight.name) + " of shape " + tensor.shape_text();
     if (axis < -rank || axis >= rank) {
       throw std::runtime_error(subject + " has no axis " + std::to_string(axis) +
                                "; --exclude it or change --axis");
@@ -43,38 +131,58 @@ void require_prunable(const prune_options& options, const stored_tensor& weight,
       throw std::runtime_error(subject + " has more than 8 axes, so --axis must be from 0 to 6");
     }
   }
+  require_known_layout(weight, rule_for(options));
   if (gradients == nullptr) {
     return;
   }
-  const stored_tensor* const gradient = gradients->find(weight.name);
-  if (gradient == nullptr) {
-    throw std::runtime_error(options.gradients + " has no gradient for " + named(weight) +
-                             "; add one or --exclude it");
-  }
-  if (gradient->shape != weight.shape || !gradient->floating_dtype()) {
-    throw std::runtime_error(named(weight) + " has shape " + weight.shape_text() +
-                             " but its gradient is " + gradient->dtype + " " +
-                             gradient->shape_text());
+  if (weight.gain != nullptr && gradients->find(weight.name) == nullptr) {
+    require_gradient(options, *gradients, tensor.name, tensor);
+    require_gradient(options, *gradients, weight.gain->name, *weight.gain);
+  } else {
+    require_gradient(options, *gradients, weight.name, tensor);
   }
 }
 
-bool prunes_outputs(const prune_options& options, const stored_tensor& weight) {
-  return options.by_channels() && options.axis.value_or(0) % std::ssize(weight.shape) == 0;
+bool prunes_outputs(const prune_options& options, const layer& weight) {
+  return options.by_channels() &&
+         (!options.axis || sec::tiling(weight.extents, sec::channels{*options.axis}) ==
+                               sec::tiling(weight.extents, sec::detail::outputs_of(weight.plan())));
 }
 
-std::vector<sec::mask<>> allocate_masks(engine& device, const prune_options& options,
-                                        std::span<const stored_tensor* const> weights,
-                                        const safetensors_model* gradients) {
-  std::vector<ranked_tensor> tensors;
-  for (const stored_tensor* weight : weights) {
-    tensors.push_back({view_of(*weight),
-                       view_of(gradients != nullptr ? *gradients->find(weight->name) : *weight)});
+allocation::allocation(sec::cpu& ex, engine& device, const prune_options& options,
+                       std::span<const layer> weights, const model_roles& roles,
+                       const safetensors_model* gradients)
+    : ex_(ex), pruner_(rank_layers(device, options, weights, roles, gradients)) {
+  for (const layer& weight : weights) {
+    if (is_split(options, weight)) {
+      join_experts(weight);
+    }
   }
-  try {
-    return device.allocate(options, tensors);
-  } catch (const sec::nan_error& failure) {
-    throw std::runtime_error(nan_message(*weights[static_cast<std::size_t>(failure.tensor())],
-                                         gradients, failure.index()));
+}
+
+const sec::mask<>& allocation::of(const std::string& name) {
+  const auto found = joined_.find(name);
+  return found != joined_.end() ? found->second : pruner_.mask_of(ex_, name);
+}
+
+void allocation::join_experts(const layer& stack) {
+  const int axis = stack.axes().output;
+  const std::int64_t outputs = stack.extents[axis];
+  std::vector<float> kept(static_cast<std::size_t>(stack.extents[0] * outputs));
+  for (std::int64_t expert = 0; expert < stack.extents[0]; ++expert) {
+    const sec::mask<>& bits = pruner_.mask_of(ex_, expert_name(stack, expert));
+    for (const std::int64_t output : sec::kept_channels(ex_, bits, sec::channels{axis - 1})) {
+      kept[static_cast<std::size_t>(expert * outputs + output)] = 1;
+    }
+  }
+  const auto spread = [&](const sec::shape& extents, const sec::strides& steps) {
+    return sec::to_mask(ex_, sec::any_view<>{kept.data(), sec::dtype::float32, extents, steps});
+  };
+  joined_.emplace(stack.name,
+                  spread(stack.extents, {outputs, axis == 1 ? 1 : 0, axis == 2 ? 1 : 0}));
+  if (stack.bias != nullptr) {
+    const sec::shape extents = extents_of(*stack.bias);
+    joined_.emplace(stack.bias->name, spread(extents, sec::strides::row_major(extents)));
   }
 }
 

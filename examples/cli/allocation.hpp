@@ -1,23 +1,39 @@
 #pragma once
 
+#include <map>
 #include <span>
-#include <vector>
+#include <string>
 
 #include "engine.hpp"
-#include "selection.hpp"
+#include "layer_model.hpp"
+
+// What the flags of prune mean, in the terms of a recipe.
 
 namespace cli {
 
 /// Refuses, before any work is done, a tensor that the options cannot be applied to.
-void require_prunable(const prune_options& options, const stored_tensor& weight,
+void require_prunable(const prune_options& options, const layer& weight,
                       const safetensors_model* gradients);
 
-/// One mask for each weight. There are several weights only under --scope global.
-std::vector<sec::mask<>> allocate_masks(engine& device, const prune_options& options,
-                                        std::span<const stored_tensor* const> weights,
-                                        const safetensors_model* gradients);
+/// Whether whole outputs go, which takes the entries of a bias with them.
+bool prunes_outputs(const prune_options& options, const layer& weight);
 
-/// Whether whole channels of axis 0 go, which takes the entries of a bias with them.
-bool prunes_outputs(const prune_options& options, const stored_tensor& weight);
+/// The masks of some weights and their biases. There are several weights only under --scope global.
+class allocation {
+ public:
+  allocation(sec::cpu& ex, engine& device, const prune_options& options,
+             std::span<const layer> weights, const model_roles& roles,
+             const safetensors_model* gradients);
+
+  /// By the name of a layer or of its bias.
+  [[nodiscard]] const sec::mask<>& of(const std::string& name);
+
+ private:
+  void join_experts(const layer& stack);
+
+  sec::cpu& ex_;
+  sec::pruner pruner_;
+  std::map<std::string, sec::mask<>> joined_;
+};
 
 }  // namespace cli

@@ -16,14 +16,18 @@ std::map<const stored_tensor*, sec::mask_view<>> match_masks(const safetensors_m
   require_globs_match(model.tensors(), options);
   // A model file has only one name for a shared weight, and any will do.
   std::set<const std::uint8_t*> found;
+  std::vector<std::string_view> names;
   for (const auto& [name, bits] : masks) {
-    found.insert(model.find(name) != nullptr ? bits.data() : nullptr);
+    const stored_tensor* const tensor = find_weight(model.tensors(), name);
+    found.insert(tensor != nullptr ? bits.data() : nullptr);
+    names.emplace_back(tensor != nullptr ? tensor->name : name);
   }
+  const std::vector<bool> is_left = left_by_globs(std::move(names), options);
   std::map<const stored_tensor*, sec::mask_view<>> chosen;
+  std::size_t position = 0;
   for (const auto& [name, bits] : masks) {
-    const stored_tensor* const tensor = model.find(name);
-    if (matches_any(options.exclude, name) || (tensor == nullptr && found.contains(bits.data())) ||
-        (!options.include.empty() && !matches_any(options.include, name))) {
+    const stored_tensor* const tensor = find_weight(model.tensors(), name);
+    if (!is_left[position++] || (tensor == nullptr && found.contains(bits.data()))) {
       continue;
     }
     if (tensor == nullptr) {
@@ -54,9 +58,7 @@ void run(const apply_options& options) {
   const auto chosen = match_masks(model, saved.masks(), options);
   rewrite out(model, options);
   masked_output masked(ex, out);
-  for (const auto& [tensor, bits] : chosen) {
-    masked.write(*tensor, bits);
-  }
+  masked.write_all(chosen);
   out.commit();
   masked.report(options);
 }

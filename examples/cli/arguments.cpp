@@ -155,7 +155,7 @@ CLI::App* add_prune(CLI::App& app, prune_options& options, std::string& recipe) 
   prune
       .add_option_function<int>(
           "--axis", [&](int axis) { options.axis = axis; },
-          "The axis of channels or rows (default 0), or of a pattern (default 1)")
+          "The axis of channels or rows (default: outputs), or of a pattern (default: inputs)")
       ->type_name("A");
   prune.add_option("--grads", options.gradients, "Gradients under the weights' names, for taylor")
       ->check(not_empty())
@@ -333,8 +333,8 @@ CLI::App* add_export(CLI::App& app, export_options& options) {
 }
 
 CLI::App* add_inspect(CLI::App& app, inspect_options& options) {
-  CLI::App& inspect =
-      *app.add_subcommand("inspect", "List the tensors of a model and how sparse they are");
+  CLI::App& inspect = *app.add_subcommand(
+      "inspect", "List the tensors of a model, their kinds and how sparse they are");
   inspect.add_option("FILE", options.input, "A safetensors file, a shard index or a model folder")
       ->required()
       ->check(not_empty())
@@ -343,6 +343,9 @@ CLI::App* add_inspect(CLI::App& app, inspect_options& options) {
   inspect.add_option("--plot", options.plot, "Draw the sparsity of each tensor")
       ->check(not_empty())
       ->type_name("FILE.svg");
+  inspect.add_option("--recipe", options.recipe, "Show kinds and axes as its layers state them")
+      ->check(not_empty())
+      ->type_name("FILE");
   return &inspect;
 }
 

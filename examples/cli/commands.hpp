@@ -87,6 +87,7 @@ struct export_options : rewrite_options {};
 struct inspect_options {
   std::string input;
   std::string plot;
+  std::string recipe;
   bool json = false;
 };
 

@@ -7,11 +7,6 @@ class cpu_engine final : public engine {
  public:
   explicit cpu_engine(sec::cpu& ex) : ex_(ex) {}
 
-  std::vector<sec::mask<>> allocate(const prune_options& options,
-                                    std::span<const ranked_tensor> tensors) override {
-    return allocate_on(ex_, options, tensors, [](const sec::any_view<>& view) { return view; });
-  }
-
   pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) override {
     return prune_on(ex_, recipe, tensors);
   }

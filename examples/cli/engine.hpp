@@ -3,8 +3,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <span>
-#include <vector>
 
 #include <secateur/core/any_view.hpp>
 #include <secateur/cpu/executor.hpp>
@@ -13,12 +11,6 @@
 #include "commands.hpp"
 
 namespace cli {
-
-/// A weight and, for taylor, its gradient.
-struct ranked_tensor {
-  sec::any_view<> weight;
-  sec::any_view<> gradient;
-};
 
 struct pruned_model {
   sec::pruner pruner;
@@ -34,10 +26,6 @@ struct slab_limits {
 class engine {
  public:
   virtual ~engine() = default;
-
-  /// One mask for each tensor. There are several only under --scope global.
-  virtual std::vector<sec::mask<>> allocate(const prune_options& options,
-                                            std::span<const ranked_tensor> tensors) = 0;
 
   /// The masks for a recipe's final targets.
   virtual pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) = 0;

@@ -53,7 +53,7 @@ class export_run {
   /// tie a packed weight to another, and a router of experts is often no Linear.
   [[nodiscard]] bool looks_linear(const stored_tensor& tensor) const {
     const std::string& name = tensor.name;
-    return !is_named_as_embedding(name) &&
+    return !matches_any({"*embed*.weight", "*wte.weight", "*wpe.weight"}, name) &&
            !matches_any({"shared.weight", "*.shared.weight", "*.gate.weight", "*.router.weight"},
                         name) &&
            !(config_.may_tie_embeddings() && matches_any({"*lm_head.weight"}, name));

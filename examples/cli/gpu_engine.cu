@@ -48,27 +48,23 @@ class gpu_engine final : public engine {
  public:
   gpu_engine(sec::cpu& host, sec::device which) : host_(host), ex_(which) {}
 
-  std::vector<sec::mask<>> allocate(const prune_options& options,
-                                    std::span<const ranked_tensor> tensors) override {
-    device_copies copies;
-    const auto bring = [&](const sec::any_view<>& view) { return copies.add(view); };
-    std::vector<sec::mask<>> masks;
-    for (const sec::mask<sec::device>& bits : allocate_on(ex_, options, tensors, bring)) {
-      masks.push_back(bits.to(host_));
-    }
-    return masks;
-  }
-
   pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) override {
     device_copies copies;
     sec::model on_gpu = tensors;
     for (const sec::tensor_plan& planned : sec::plan_for(tensors, recipe)) {
-      if (sec::model_tensor& one = on_gpu.at(planned.name);
-          planned.pruned_in || planned.scaled_in) {
-        one.values = copies.add(one.values.view());
-        if (one.gradient) {
-          one.gradient = copies.add(one.gradient->view());
-        }
+      if (!planned.pruned_in && !planned.scaled_in) {
+        continue;
+      }
+      sec::model_tensor& one = on_gpu.at(planned.name);
+      // The names of a shared weight must keep one view.
+      if (const sec::model_tensor& owner = on_gpu.tensors()[planned.owner]; &owner != &one) {
+        one.values = owner.values;
+        one.gradient = owner.gradient;
+        continue;
+      }
+      one.values = copies.add(one.values.view());
+      if (one.gradient) {
+        one.gradient = copies.add(one.gradient->view());
       }
     }
     return prune_on(ex_, recipe, on_gpu);

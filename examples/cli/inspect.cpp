@@ -1,9 +1,11 @@
+#include <array>
 #include <iostream>
 
 #include <secateur/io/file_batch.hpp>
 
 #include "packed_model.hpp"
 #include "plot.hpp"
+#include "recipe.hpp"
 #include "size_report.hpp"
 #include "statistics.hpp"
 #include "text.hpp"
@@ -32,14 +34,99 @@ void save_plot(const std::string& path, const std::string& subject, const zero_c
   batch.commit();
 }
 
+/// What is shown of a tensor's role.
+struct shown_role {
+  sec::layer_kind kind;
+  std::optional<sec::layer_kind> or_else;
+  std::optional<sec::layer_axes> axes;  ///< Only a weight has them.
+  std::string view;                     ///< What they are of, if not of the tensor's own shape.
+
+  shown_role(const layer& found, sec::layer_kind stated, const sec::layer_axes& along)
+      : kind(stated), or_else(found.or_else) {
+    if (sec::is_weight(kind) && found.extents.rank() >= 2 &&
+        (kind != sec::layer_kind::other || found.tensor->floating_dtype())) {
+      axes = along;
+      view = found.extents == extents_of(*found.tensor) ? "" : to_string(found.extents);
+    }
+  }
+
+  [[nodiscard]] std::string kind_text() const {
+    return to_string(kind) + (or_else ? " or " + to_string(*or_else) : "");
+  }
+  [[nodiscard]] std::string axes_text() const {
+    if (!axes || or_else) {
+      return "";
+    }
+    return (axes->batch ? sec::detail::concat("batch ", *axes->batch, ", ") : "") +
+           sec::detail::concat("out ", axes->output, ", in ", axes->input) +
+           (view.empty() ? "" : " of " + view);
+  }
+  void add_to(nlohmann::ordered_json& entry) const {
+    entry["kind"] = to_string(kind);
+    entry["axes"] = nullptr;
+    if (or_else) {
+      entry["or_else"] = to_string(*or_else);
+    } else if (axes) {
+      entry["axes"] = {{"output", axes->output}, {"input", axes->input}};
+      if (axes->batch) {
+        entry["axes"]["batch"] = *axes->batch;
+      }
+      if (!view.empty()) {
+        entry["view"] = nlohmann::ordered_json::parse(view);
+      }
+    }
+  }
+};
+
+/// Only a recipe needs all the layers at once.
+class shown_roles {
+ public:
+  shown_roles(const packed_model& model, const std::string& recipe)
+      : all_(model.unpacked()), roles_(all_, model.stored().entry()) {
+    if (!recipe.empty()) {
+      layers_.reserve(all_.size());
+      for (const stored_tensor& tensor : all_) {
+        layers_.push_back(roles_.of(tensor));
+      }
+      stated_ = stated_by(recipe, layers_);
+    }
+  }
+
+  [[nodiscard]] shown_role of(const stored_tensor& tensor) const {
+    if (stated_.empty()) {
+      const layer found = roles_.of(tensor);
+      return {found, found.kind, found.axes()};
+    }
+    const auto t = static_cast<std::size_t>(&tensor - all_.data());
+    return {layers_[t], stated_[t].kind, stated_[t].axes};
+  }
+
+ private:
+  const std::vector<stored_tensor>& all_;
+  model_roles roles_;
+  std::vector<layer> layers_;
+  std::vector<sec::tensor_plan> stated_;
+};
+
 }  // namespace
 
 void run(const inspect_options& options) {
   const packed_model model(options.input);
   require_apart(model.stored(), "--plot", options.plot);
   sec::cpu ex;
-  table rows{{"tensor", "dtype", "shape", "form", "bytes", "sparsity"}};
-  auto tensors = nlohmann::ordered_json::array();
+  require_apart(options.recipe, "--plot", options.plot);
+  const shown_roles roles(model, options.recipe);
+  const bool is_packed = model.is_packed();
+  table rows;
+  // The form and the bytes are only for a packed model.
+  const auto add_row = [&](const std::array<std::string, 8>& cells) {
+    std::vector<std::string>& row = rows.emplace_back();
+    row.reserve(is_packed ? cells.size() : cells.size() - 2);
+    row.insert(row.end(), cells.begin(), cells.begin() + (is_packed ? 5 : 3));
+    row.insert(row.end(), cells.begin() + 5, cells.end());
+  };
+  add_row({"tensor", "dtype", "shape", "form", "bytes", "sparsity", "kind", "axes"});
+  json_rows tensors;
   zero_count total;
   zero_count matrices;
   std::vector<bar> all_bars;
@@ -53,25 +140,29 @@ void run(const inspect_options& options) {
         type ? zero_count{tensor.size(), count_zeros(ex, entry)} : zero_count{};
     total.add(count);
     bytes += packed.byte_count();
-    if (count.weights > 0) {
+    if (count.weights > 0 && !options.plot.empty()) {
       all_bars.push_back({tensor.name, count.sparsity()});
       if (tensor.shape.size() >= 2) {
         matrices.add(count);
         matrix_bars.push_back(all_bars.back());
       }
     }
-    rows.push_back({tensor.name, tensor.dtype, tensor.shape_text(),
-                    form_text(packed.form(), packed.grid()), grouped(packed.byte_count()),
-                    percent(count.sparsity())});
-    tensors.push_back({{"name", tensor.name},
-                       {"dtype", tensor.dtype},
-                       {"shape", tensor.shape},
-                       {"bytes", packed.byte_count()},
-                       {"zeros", type ? nlohmann::ordered_json(count.zeros) : nullptr},
-                       {"sparsity", count.sparsity()}});
-    if (model.is_packed()) {
-      tensors.back().update(describe(packed.form(), packed.grid()));
+    const shown_role role = roles.of(tensor);
+    if (!options.json) {
+      add_row({tensor.name, tensor.dtype, tensor.shape_text(),
+               form_text(packed.form(), packed.grid()), grouped(packed.byte_count()),
+               percent(count.sparsity()), role.kind_text(), role.axes_text()});
+      continue;
     }
+    nlohmann::ordered_json figures =
+        describe(tensor, {{"bytes", packed.byte_count()},
+                          {"zeros", type ? nlohmann::ordered_json(count.zeros) : nullptr},
+                          {"sparsity", count.sparsity()}});
+    if (is_packed) {
+      figures.update(describe(packed.form(), packed.grid()));
+    }
+    role.add_to(figures);
+    tensors.push_back(figures);
   }
   if (!options.plot.empty()) {
     // Biases and norms would bury the tensors that pruning is about.
@@ -80,24 +171,16 @@ void run(const inspect_options& options) {
               any ? matrices : total, any ? matrix_bars : all_bars);
   }
   if (options.json) {
-    const nlohmann::ordered_json report{{"tensors", tensors},
-                                        {"total",
-                                         {{"weights", total.weights},
-                                          {"zeros", total.zeros},
-                                          {"sparsity", total.sparsity()},
-                                          {"bytes", bytes}}},
-                                        {"metadata", model.metadata()}};
-    std::cout << report.dump(2, ' ', true) << '\n';
+    tensors.print(std::cout, {{"total",
+                               {{"weights", total.weights},
+                                {"zeros", total.zeros},
+                                {"sparsity", total.sparsity()},
+                                {"bytes", bytes}}},
+                              {"metadata", model.metadata()}});
     return;
   }
-  rows.push_back(
-      {"total", "", grouped(total.weights), "", grouped(bytes), percent(total.sparsity())});
-  if (!model.is_packed()) {
-    for (std::vector<std::string>& row : rows) {
-      row.erase(row.begin() + 3, row.begin() + 5);
-    }
-  }
-  print(std::cout, rows, model.is_packed() ? 4 : 3);
+  add_row({"total", "", grouped(total.weights), "", grouped(bytes), percent(total.sparsity())});
+  print(std::cout, rows, is_packed ? 4 : 3, 2);
   std::cout << '\n'
             << counted(std::ssize(model.entries()), "tensor") << " and " << counted(bytes, "byte")
             << " of data in " << counted(std::ssize(model.stored().files()), "file") << ".\n";

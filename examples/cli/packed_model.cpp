@@ -30,11 +30,13 @@ packed_model::packed_model(const std::string& path) : stored_(path) {
 
 std::vector<packed_model::entry> packed_model::chosen(const rewrite_options& options) const {
   require_globs_match(unpacked_, options);
+  const std::vector<bool> is_left = left_by_globs(names_in(unpacked_), options);
   std::vector<entry> left;
-  std::copy_if(entries_.begin(), entries_.end(), std::back_inserter(left), [&](const entry& one) {
-    return (options.include.empty() || matches_any(options.include, one.unpacked->name)) &&
-           !matches_any(options.exclude, one.unpacked->name);
-  });
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    if (is_left[i]) {
+      left.push_back(entries_[i]);
+    }
+  }
   return left;
 }
 

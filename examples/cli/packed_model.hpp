@@ -29,6 +29,8 @@ class packed_model {
   [[nodiscard]] const safetensors_model& stored() const { return stored_; }
   /// In name order.
   [[nodiscard]] const std::vector<entry>& entries() const { return entries_; }
+  /// The same, as the `unpacked` of each.
+  [[nodiscard]] const std::vector<stored_tensor>& unpacked() const { return unpacked_; }
   /// Those that --include and --exclude leave. A glob that matches nothing is an error.
   [[nodiscard]] std::vector<entry> chosen(const rewrite_options& options) const;
   [[nodiscard]] bool is_packed() const;

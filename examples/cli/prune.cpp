@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <map>
+#include <deque>
 #include <optional>
 #include <set>
 
@@ -19,6 +19,7 @@ class prune_run {
         ex_({.threads = options.threads}),
         engine_(make_engine(ex_, options)),
         model_(open_unpacked(options.input)),
+        roles_(model_),
         gradients_(options.gradients.empty()
                        ? nullptr
                        : std::make_unique<safetensors_model>(open_unpacked(options.gradients))),
@@ -28,82 +29,104 @@ class prune_run {
 
   void run() {
     const std::size_t together = options_.within == scope::global ? weights_.size() : 1;
+    std::optional<allocation> latest;
     for (std::size_t first = 0; first < weights_.size(); first += together) {
       const auto group = std::span(weights_).subspan(first, together);
-      out_.bar().advance(0, together > 1 ? "ranking all tensors" : group[0]->name);
-      std::vector<sec::mask<>> masks = allocate_masks(*engine_, options_, group, gradients_.get());
-      for (std::size_t i = 0; i < together; ++i) {
-        if (const stored_tensor* bias = bias_of(*group[i])) {
-          write(*bias, sec::channel_mask(ex_, masks[i]));
+      out_.bar().advance(0, together > 1 ? "ranking all tensors" : group[0].name);
+      latest.emplace(ex_, *engine_, options_, group, roles_, gradients_.get());
+      for (const layer& weight : group) {
+        if (weight.bias != nullptr) {
+          write(*weight.bias, latest->of(weight.bias->name));
         }
-        write(*group[i], std::move(masks[i]));
+        write(*weight.tensor, latest->of(weight.name));
       }
     }
-    if (!options_.masks.empty() && !options_.dry_run) {
-      sec::io::named_masks views;
-      for (const auto& [name, bits] : masks_) {
-        views.emplace(name, bits.view());
-      }
-      sec::io::write_masks(out_.batch(), options_.masks, views);
+    if (!masks_.empty()) {
+      sec::io::write_masks(out_.batch(), options_.masks, masks_);
     }
     out_.commit();
+    for (std::string& text : notes_) {
+      out_.note(std::move(text));
+    }
     masked_.report(options_);
   }
 
  private:
-  [[nodiscard]] std::vector<const stored_tensor*> checked_weights() const {
-    std::vector<const stored_tensor*> weights = select_tensors(model_, options_);
-    for (const stored_tensor* weight : weights) {
-      require_prunable(options_, *weight, gradients_.get());
+  /// Each has a bias only if that goes with its channels.
+  [[nodiscard]] std::vector<layer> checked_weights() {
+    const selection chosen(model_, roles_, options_);
+    std::vector<layer> weights;
+    std::vector<std::string> spared;
+    std::set<const stored_tensor*> followers;
+    for (const layer& given : chosen.layers()) {
+      const bool has_entries =
+          given.kind == sec::layer_kind::embedding || given.kind == sec::layer_kind::head;
+      if (has_entries && options_.by_channels() && !chosen.is_named(*given.tensor)) {
+        spared.push_back(given.name);
+        continue;
+      }
+      layer& weight = weights.emplace_back(options_.axis ? roles_.as_stored(*given.tensor) : given);
+      if (has_entries && options_.by_channels()) {
+        weight.kind = sec::layer_kind::linear;  // whose channels are the entries
+      }
+      require_prunable(options_, weight, gradients_.get());
+      if (!bias_follows(weight, chosen) || !followers.insert(weight.bias).second) {
+        weight.bias = nullptr;
+      }
+    }
+    if (weights.empty()) {
+      throw std::runtime_error("pruning channels would erase whole tokens or classes of " +
+                               listed(spared) + "; to ask for that, --include the full name");
+    }
+    if (!spared.empty()) {
+      notes_.push_back(spared_note(spared, "--include"));
     }
     require_apart(model_, gradients_.get(), options_);
     // A bias goes with its weight's channels even if it was included by name.
-    std::set<const stored_tensor*> biases;
-    for (const stored_tensor* weight : weights) {
-      biases.insert(sibling_bias(*weight));
-    }
-    std::erase_if(weights, [&](const stored_tensor* one) {
-      return one->shape.size() == 1 && biases.contains(one);
-    });
+    std::erase_if(weights, [&](const layer& one) { return followers.contains(one.tensor); });
     return weights;
   }
 
-  [[nodiscard]] const stored_tensor* sibling_bias(const stored_tensor& weight) const {
-    return prunes_outputs(options_, weight) ? cli::sibling_bias(model_, weight) : nullptr;
+  bool bias_follows(const layer& weight, const selection& chosen) {
+    const stored_tensor* const bias = weight.bias;
+    if (bias == nullptr || !prunes_outputs(options_, weight) || chosen.is_excluded(*bias)) {
+      return false;
+    }
+    const std::int64_t outputs =
+        sec::tiling(weight.extents, sec::detail::outputs_of(weight.plan())).grid().size();
+    const std::size_t most_axes = weight.axes().batch ? 2 : 1;
+    if (!bias->floating_dtype() || bias->size() != outputs || bias->shape.empty() ||
+        bias->shape.size() > most_axes) {
+      notes_.push_back(bias->name + " is " + bias->dtype + " " + bias->shape_text() +
+                       ", not one value for each of the " + std::to_string(outputs) +
+                       " channels of its weight, and was left as it is");
+      return false;
+    }
+    return true;
   }
 
-  /// The sibling whose entries go with the weight's channels, if there is one.
-  const stored_tensor* bias_of(const stored_tensor& weight) {
-    const stored_tensor* const bias = sibling_bias(weight);
-    if (bias == nullptr || matches_any(options_.exclude, bias->name) ||
-        std::binary_search(weights_.begin(), weights_.end(), bias)) {
-      return nullptr;
-    }
-    if (!bias->floating_dtype() || bias->shape != std::vector{weight.shape[0]}) {
-      out_.note(bias->name + " is " + bias->dtype + " " + bias->shape_text() +
-                ", not one value for each of the " + std::to_string(weight.shape[0]) +
-                " channels of its weight, and was left as it is");
-      return nullptr;
-    }
-    return bias;
-  }
-
-  void write(const stored_tensor& tensor, sec::mask<> bits) {
+  void write(const stored_tensor& tensor, const sec::mask<>& bits) {
     masked_.write(tensor, bits.view());
-    if (!options_.masks.empty()) {
-      masks_[tensor.name] = std::move(bits);
+    if (options_.masks.empty() || options_.dry_run) {
+      return;
     }
+    // The one allocation of a global budget lasts until the masks are written.
+    const bool lasts = options_.within == scope::global;
+    masks_.emplace(tensor.name, mask_for(tensor, (lasts ? bits : kept_.emplace_back(bits)).view()));
   }
 
   const prune_options& options_;
   sec::cpu ex_;
   std::unique_ptr<engine> engine_;
   safetensors_model model_;
+  model_roles roles_;
   std::unique_ptr<safetensors_model> gradients_;
-  std::vector<const stored_tensor*> weights_;
+  std::vector<std::string> notes_;
+  std::vector<layer> weights_;
   rewrite out_;
   masked_output masked_;
-  std::map<std::string, sec::mask<>> masks_;
+  std::deque<sec::mask<>> kept_;
+  sec::io::named_masks masks_;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "packed_output.hpp"
 #include "size_report.hpp"
 #include "statistics.hpp"
+#include "weight_norm.hpp"
 
 namespace cli {
 namespace {
@@ -85,18 +86,64 @@ nlohmann::ordered_json quantized_totals::json() const {
 
 quantized_totals quantized_output::write(const stored_tensor& tensor, const sec::any_view<>& values,
                                          const grid_choice& choice) {
-  // Where no scale depends on more than one row, the tensor goes through in slabs.
-  std::vector<std::int64_t> extents(values.shape().begin(), values.shape().end());
-  extents.resize(std::max<std::size_t>(extents.size(), 1), 1);
+  quantized_totals result;
+  const stored_tensor* const gain = gain_of(out_.model().tensors(), tensor);
+  std::vector<std::byte> rounded;
+  rounded.reserve(gain != nullptr ? tensor.bytes.size() : 0);
+  const auto params = round(tensor, values, choice, result, [&](std::span<const std::byte> bytes) {
+    if (gain != nullptr) {
+      rounded.insert(rounded.end(), bytes.begin(), bytes.end());
+    } else if (!out_.changes_tensors()) {
+      out_.append(tensor, bytes);
+    }
+    if (out_.changes_tensors()) {
+      out_.bar().advance(bytes.size(), tensor.name);
+    }
+  });
+  if (gain != nullptr) {
+    normed_layer normed(tensor, *gain);
+    const bool on_grid = normed.assign(std::move(rounded));
+    normed.write_gain(out_);
+    if (!params || !on_grid) {
+      normed.write_direction(out_);
+      if (params) {
+        left_dense_.push_back(tensor.name);
+      }
+      return result;
+    }
+  }
+  if (params) {
+    write_codes(tensor, {values.data(), values.dtype(), params->units().shape()}, *params, result);
+  }
+  return result;
+}
+
+std::optional<sec::quant_params<>> quantized_output::round(
+    const stored_tensor& tensor, const sec::any_view<>& values, const grid_choice& choice,
+    quantized_totals& result, const std::function<void(std::span<const std::byte>)>& take) {
+  const sec::shape whole = values.rank() > 0 ? values.shape() : sec::shape{1};
+  const sec::shape block = sec::tiling(whole, choice.per).block();
+  // The tensor goes through in slabs of whole units. The rows of stacked experts are one run.
+  std::vector<std::int64_t> extents(whole.begin(), whole.end());
+  grid_choice each = choice;
+  const bool in_one = choice.grid == sec::float_grid{sec::float_format::nvfp4};
+  if (!in_one && whole.rank() == 3 && block[0] == 1 && block[1] == 1) {
+    extents = {whole[0] * whole[1], whole[2]};
+    each.per = block[2] == whole[2] ? sec::unit(sec::channels{0}) : sec::groups{block[2], 1};
+  }
+  // One transposed expert at a time has plain channels, which every observer takes.
+  const bool by_columns =
+      !in_one && whole.rank() == 3 && block[1] > 1 && block == sec::shape(1, whole[1], 1);
+  if (by_columns) {
+    each.per = sec::channels{2};
+  }
   const std::int64_t rows = extents[0];
   const std::int64_t row_bytes = values.size() / rows * size_of(values.dtype());
-  const bool spans_rows = sec::tiling(extents, choice.per).block()[0] > 1 ||
-                          choice.grid == sec::float_grid{sec::float_format::nvfp4};
   const slab_limits most = engine_.slab();
-  const std::int64_t slab =
-      spans_rows ? rows : std::clamp<std::int64_t>(most.bytes / row_bytes, 1, most.rows);
-  const sec::any_view whole{values.data(), values.dtype(), extents};
-  quantized_totals result;
+  const std::int64_t wanted =
+      std::clamp<std::int64_t>(most.bytes / row_bytes, 1, by_columns ? 1 : most.rows);
+  const std::int64_t slab = in_one ? rows : std::max<std::int64_t>(wanted / block[0], 1) * block[0];
+  const bool reshaped = std::ssize(extents) != whole.rank();
   std::optional<sec::quant_params<>> params;
   joined_params joined;
   for (std::int64_t row = 0; row < rows; row += slab) {
@@ -105,7 +152,7 @@ quantized_totals quantized_output::write(const stored_tensor& tensor, const sec:
     const auto bytes = static_cast<std::size_t>(extents[0] * row_bytes);
     buffer_.resize(std::max(buffer_.size(), bytes));
     const sec::any_view after{buffer_.data(), values.dtype(), before.shape()};
-    params = engine_.quantize(choice, before, after);
+    params = engine_.quantize(each, before, after);
     if (!params || values.dtype() == sec::dtype::float64) {
       require_in_range(before, tensor, row * (values.size() / rows));
     }
@@ -119,18 +166,14 @@ quantized_totals quantized_output::write(const stored_tensor& tensor, const sec:
                 .noise = squared_distance(ex_, before, after)});
     if (out_.changes_tensors()) {
       joined.add(*params);
-      out_.bar().advance(bytes, tensor.name);
-    } else {
-      out_.append(tensor, std::span(buffer_).first(bytes));
     }
+    take(std::span(buffer_).first(bytes));
   }
-  if (out_.changes_tensors()) {
-    if (slab < rows) {
-      params = joined.over(ex_, choice, whole.shape());
-    }
-    write_codes(tensor, whole, params.value(), result);
+  if (!out_.changes_tensors()) {
+    return {};
   }
-  return result;
+  return slab < rows || reshaped || by_columns ? joined.over(ex_, choice, whole)
+                                               : std::move(params);
 }
 
 void quantized_output::write_codes(const stored_tensor& tensor, const sec::any_view<>& values,
@@ -147,6 +190,11 @@ void quantized_output::write_codes(const stored_tensor& tensor, const sec::any_v
 }
 
 void quantized_output::report_size(const safetensors_model& model, nlohmann::ordered_json& total) {
+  if (!left_dense_.empty()) {
+    out_.note("wrote " + listed(left_dense_) +
+              " rounded but not as codes, since a normed filter of zeros needs a direction that is "
+              "on no grid");
+  }
   if (out_.changes_tensors()) {
     const std::int64_t before = file_bytes(model);
     const std::int64_t after = out_.file_bytes();

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -34,7 +35,8 @@ class quantized_output {
   quantized_output(sec::cpu& ex, engine& device, rewrite& out)
       : ex_(ex), engine_(device), out_(out) {}
 
-  /// `values` are contiguous, and in the shape that the unit is for.
+  /// `values` are contiguous, and in the shape that the unit is for. Those of a direction are its
+  /// normed weight's, and the gain is written too.
   quantized_totals write(const stored_tensor& tensor, const sec::any_view<>& values,
                          const grid_choice& choice);
 
@@ -42,6 +44,10 @@ class quantized_output {
   void report_size(const safetensors_model& model, nlohmann::ordered_json& total);
 
  private:
+  /// Calls `take` with the rounded bytes in order. With --packed it returns the parameters.
+  std::optional<sec::quant_params<>> round(
+      const stored_tensor& tensor, const sec::any_view<>& values, const grid_choice& choice,
+      quantized_totals& result, const std::function<void(std::span<const std::byte>)>& take);
   void write_codes(const stored_tensor& tensor, const sec::any_view<>& values,
                    const sec::quant_params<>& params, quantized_totals& result);
 
@@ -49,6 +55,7 @@ class quantized_output {
   engine& engine_;
   rewrite& out_;
   std::vector<std::byte> buffer_;
+  std::vector<std::string> left_dense_;
 };
 
 }  // namespace cli

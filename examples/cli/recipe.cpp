@@ -7,48 +7,54 @@
 #include <secateur/io/recipe_file.hpp>
 #include <secateur/model.hpp>
 
+#include "layer_model.hpp"
 #include "masked_output.hpp"
 #include "quantized_output.hpp"
+#include "recipe.hpp"
+#include "weight_norm.hpp"
 
 namespace cli {
 namespace {
 
-/// A file does not say what its tensors are, so this goes by rank and by the usual names.
-sec::layer_kind usual_kind(const stored_tensor& tensor, bool has_bias) {
-  if (tensor.shape.size() > 2) {
-    return tensor.shape.size() <= 5 ? sec::layer_kind::convolution : sec::layer_kind::other;
+/// The kinds that the recipe's layers state leave no doubt.
+void drop_stated_doubts(const sec::recipe& given, std::vector<layer>& layers) {
+  rewrite_options stated;
+  for (const sec::layer_facts& facts : given.layers) {
+    if (facts.kind || facts.axes) {
+      stated.exclude.insert(stated.exclude.end(), facts.names.begin(), facts.names.end());
+      if (facts.names.empty()) {
+        stated.exclude.emplace_back("*");
+      }
+    }
   }
-  return !has_bias && is_named_as_embedding(tensor.name) ? sec::layer_kind::embedding
-                                                         : sec::layer_kind::linear;
+  std::vector<std::string_view> names;
+  names.reserve(layers.size());
+  for (const layer& one : layers) {
+    names.emplace_back(one.name);
+  }
+  const std::vector<bool> in_doubt = left_by_globs(std::move(names), stated);
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    if (!in_doubt[i]) {
+      layers[i].or_else.reset();
+    }
+  }
 }
 
-/// A tensor that is no weight. Scales become a vector, which a rule selects only by its full name.
-sec::any_tensor bystander(const stored_tensor& tensor) {
-  if (const auto type = tensor.floating_dtype(); type && tensor.shape.size() > 1) {
-    return flat_view(tensor.bytes, *type);
-  }
-  return tensor.type() && tensor.shape.size() <= sec::max_rank
-             ? tensor.tensor()
-             : sec::any_tensor(sec::host{}, tensor.bytes.data(), sec::storage_type::uint8,
-                               {tensor.bytes.size()});
-}
-
-sec::model describe_model(const safetensors_model& file, const safetensors_model* gradients) {
-  sec::model result;
+std::vector<layer> layers_in(const safetensors_model& file, const sec::recipe& given) {
+  const model_roles roles(file);
+  std::vector<layer> layers;
+  layers.reserve(file.tensors().size());
   for (const stored_tensor& tensor : file.tensors()) {
-    if (!is_weight(file, tensor)) {
-      result.add(tensor.name, bystander(tensor));
-    } else {
-      const stored_tensor* const bias = sibling_bias(file, tensor);
-      result.add(
-          tensor.name, view_of(tensor),
-          {.kind = usual_kind(tensor, bias != nullptr), .bias = bias != nullptr ? bias->name : ""});
-    }
-    const stored_tensor* const gradient =
-        gradients != nullptr ? gradients->find(tensor.name) : nullptr;
-    if (gradient != nullptr && gradient->floating_dtype()) {
-      result.at(tensor.name).gradient = view_of(*gradient);
-    }
+    layers.push_back(roles.of(tensor));
+  }
+  drop_stated_doubts(given, layers);
+  return layers;
+}
+
+layer_model model_of(const std::vector<layer>& layers, const safetensors_model* gradients) {
+  layer_model result(gradients);
+  for (const layer& one : layers) {
+    result.add(one);
   }
   return result;
 }
@@ -85,7 +91,8 @@ class recipe_run {
         gradients_(options.gradients.empty()
                        ? nullptr
                        : std::make_unique<safetensors_model>(open_unpacked(options.gradients))),
-        model_(describe_model(file_, gradients_.get())),
+        layers_(layers_in(file_, recipe_)),
+        model_(model_of(layers_, gradients_.get())),
         plan_(checked_plan()),
         out_(file_, options),
         masked_(ex_, out_),
@@ -95,19 +102,25 @@ class recipe_run {
     std::optional<sec::pruner> pruning;
     if (options_.prunes && any_rule(has_budget)) {
       out_.bar().advance(0, "ranking");
-      pruned_model done = engine_->prune(with_least_state(recipe_), model_);
+      for (std::size_t t = 0; t < layers_.size(); ++t) {
+        if (plan_[t].pruned_in) {
+          model_.compute(layers_[t]);
+        }
+      }
+      pruned_model done = engine_->prune(with_least_state(recipe_), model_.tensors());
       note_shortfalls(done.report);
       pruning = std::move(done.pruner);
     }
     sec::io::named_masks masks;
-    for (const sec::tensor_plan& tensor : plan_) {
+    for (std::size_t t = 0; t < layers_.size(); ++t) {
+      const stored_tensor& tensor = *layers_[t].tensor;
       const sec::mask<>* const bits =
-          pruning && tensor.pruned_in ? &pruning->mask_of(ex_, tensor.name) : nullptr;
+          pruning && plan_[t].pruned_in ? &pruning->mask_of(ex_, plan_[t].name) : nullptr;
       if (bits != nullptr) {
-        masks.emplace(tensor.name, bits->view());
+        masks.emplace(tensor.name, mask_for(tensor, bits->view()));
       }
-      if (bits != nullptr || tensor.scaled_in) {
-        write(tensor, bits);
+      if (bits != nullptr || plan_[t].scaled_in) {
+        write(layers_[t], plan_[t], bits);
       }
     }
     if (!options_.masks.empty() && !options_.dry_run) {
@@ -126,6 +139,11 @@ class recipe_run {
     return std::any_of(recipe_.rules.begin(), recipe_.rules.end(), test);
   }
 
+  [[nodiscard]] bool changes(const sec::tensor_plan& one) const {
+    return one.scaled_in || (options_.prunes && one.pruned_in);
+  }
+
+  /// One for each layer.
   [[nodiscard]] std::vector<sec::tensor_plan> checked_plan() const {
     require_apart(file_, gradients_.get(), options_);
     require_apart(options_.recipe, "--masks", options_.masks);
@@ -134,14 +152,41 @@ class recipe_run {
                                static_cast<bool>(gradients_)) {
       throw usage_error("--grads FILE and a recipe that ranks by taylor go together");
     }
-    std::vector<sec::tensor_plan> plan = sec::plan_for(model_, recipe_);
-    if (std::none_of(plan.begin(), plan.end(), [&](const sec::tensor_plan& one) {
-          return one.scaled_in || (options_.prunes && one.pruned_in);
-        })) {
+    std::vector<sec::tensor_plan> plan = sec::plan_for(model_.tensors(), recipe_);
+    // The second name of a normed weight follows the first.
+    std::size_t next = 0;
+    for (std::size_t t = 0; t < layers_.size(); next += layers_[t++].gain != nullptr ? 2 : 1) {
+      if (next != t) {
+        plan[t] = std::move(plan[next]);
+      }
+    }
+    plan.resize(layers_.size());
+    for (std::size_t t = 0; t < layers_.size(); ++t) {
+      check_layer(layers_[t], plan[t], plan);
+    }
+    if (std::none_of(plan.begin(), plan.end(), [&](const auto& one) { return changes(one); })) {
       throw std::runtime_error(options_.recipe + " leaves no weights to " +
                                (options_.prunes ? "prune or quantize" : "quantize"));
     }
     return plan;
+  }
+
+  void check_layer(const layer& weight, const sec::tensor_plan& planned,
+                   const std::vector<sec::tensor_plan>& all) const {
+    if (!changes(planned)) {
+      return;
+    }
+    if (weight.gain != nullptr &&
+        changes(all[static_cast<std::size_t>(weight.gain - file_.tensors().data())])) {
+      refuse_gain_beside(weight);
+    }
+    if (weight.or_else && planned.rule) {
+      sec::rule done = recipe_.rules[*planned.rule];
+      if (!options_.prunes) {
+        done.budget = {};
+      }
+      require_known_layout(weight, done);
+    }
   }
 
   void note_shortfalls(const sec::round_report& round) {
@@ -157,8 +202,8 @@ class recipe_run {
     }
   }
 
-  void write(const sec::tensor_plan& planned, const sec::mask<>* bits) {
-    const stored_tensor& tensor = *file_.find(planned.name);
+  void write(const layer& weight, const sec::tensor_plan& planned, const sec::mask<>* bits) {
+    const stored_tensor& tensor = *weight.tensor;
     const sec::rule* const own = planned.rule ? &recipe_.rules[*planned.rule] : nullptr;
     const bool follows = own == nullptr || !(has_budget(*own) || own->quantize);
     nlohmann::ordered_json figures{{"kind", to_string(planned.kind)}, {"rule", nullptr}};
@@ -170,7 +215,11 @@ class recipe_run {
     pruned_totals result;
     std::vector<std::string> grid{"", ""};
     if (own != nullptr && own->quantize && planned.scaled_in) {
-      const sec::any_view<> before = model_.at(tensor.name).values.view();
+      const std::vector<std::byte> normed = weight.gain != nullptr
+                                                ? normed_layer(tensor, *weight.gain).weight()
+                                                : std::vector<std::byte>{};
+      const sec::any_view before{weight.gain != nullptr ? normed.data() : tensor.bytes.data(),
+                                 tensor.floating_dtype().value(), weight.extents};
       std::vector<std::byte> kept(bits != nullptr ? tensor.bytes.size() : 0);
       sec::any_view<> values = before;
       if (bits != nullptr) {
@@ -197,6 +246,15 @@ class recipe_run {
   }
 
   void report() {
+    std::vector<std::string> spared;
+    for (const sec::tensor_plan& one : plan_) {
+      if (one.spared_by && !one.pruned_in && options_.prunes) {
+        spared.push_back(one.name);
+      }
+    }
+    if (!spared.empty()) {
+      out_.note(spared_note(spared, "a rule"));
+    }
     if (!options_.prunes && any_rule(has_budget)) {
       out_.note("the recipe also prunes, which only secateur prune does");
     }
@@ -210,6 +268,7 @@ class recipe_run {
     }
     nlohmann::ordered_json total = total_.json();
     quantized_.report_size(file_, total);
+    out_.count_written(static_cast<std::int64_t>(entries_.size()));
     out_.report(options_, entries_, total, rows_,
                 "Pruned " + grouped(total_.pruned) + " and quantized " + grouped(rounded_) +
                     " of " + counted(total_.weights, "weight"),
@@ -222,18 +281,31 @@ class recipe_run {
   sec::recipe recipe_;
   safetensors_model file_;
   std::unique_ptr<safetensors_model> gradients_;
-  sec::model model_;
+  std::vector<layer> layers_;
+  layer_model model_;
   std::vector<sec::tensor_plan> plan_;
   rewrite out_;
   masked_output masked_;
   quantized_output quantized_;
   pruned_totals total_;
   std::int64_t rounded_ = 0;
-  nlohmann::ordered_json entries_ = nlohmann::ordered_json::array();
+  json_rows entries_;
   table rows_{{"tensor", "shape", "kind", "rule", "sparsity", "norm kept", "grid", "SNR"}};
 };
 
 }  // namespace
+
+std::vector<sec::tensor_plan> stated_by(const std::string& recipe, std::vector<layer>& layers) {
+  const sec::recipe given = sec::io::read_recipe(recipe);
+  std::vector<sec::tensor_plan> plans;
+  plans.reserve(layers.size());
+  for (const layer& one : layers) {
+    plans.push_back(one.plan());
+  }
+  sec::detail::state_facts(given, plans);
+  drop_stated_doubts(given, layers);
+  return plans;
+}
 
 void run(const recipe_options& options) { recipe_run(options).run(); }
 

@@ -14,6 +14,7 @@
 #include <secateur/io/model_editor.hpp>
 #include <secateur/io/model_writer.hpp>
 
+#include "json_report.hpp"
 #include "progress.hpp"
 #include "selection.hpp"
 #include "text.hpp"
@@ -47,12 +48,19 @@ class rewrite {
     }
   }
 
+  [[nodiscard]] const safetensors_model& model() const { return model_; }
   [[nodiscard]] bool changes_tensors() const { return editor_.has_value(); }
   sec::detail::model_editor& editor() { return editor_.value(); }
   /// Of the safetensors files that the editor has made, once they are committed.
   [[nodiscard]] std::int64_t file_bytes() const { return file_bytes_; }
   /// For a report that lists other tensors than those that changed, or whose input is packed.
   void count_tensors(std::int64_t changed, std::int64_t all) { counts_ = {changed, all}; }
+  /// Counts a tensor that changes with another, and has no line in the report.
+  void count_follower() { ++followers_; }
+  /// For a report whose JSON is made only when it is asked for.
+  void count_written(std::int64_t listed) {
+    count_tensors(listed + followers_, std::ssize(model_.tensors()));
+  }
 
   sec::io::file_batch& batch() { return batch_; }
   progress& bar() { return bar_; }
@@ -86,7 +94,7 @@ class rewrite {
   }
 
   /// Prints the table and summary, or with --json the report, and the notes.
-  void report(const rewrite_options& options, const nlohmann::ordered_json& tensors,
+  void report(const rewrite_options& options, const json_rows& tensors,
               const nlohmann::ordered_json& total, const table& rows, const std::string& summary,
               std::size_t text_columns = 2) const {
     const auto [changed, all] = counts_.value_or(
@@ -94,13 +102,11 @@ class rewrite {
     const std::int64_t unchanged = all - changed;
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start_;
     if (options.json) {
-      const nlohmann::ordered_json json{{"tensors", tensors},
-                                        {"total", total},
-                                        {"unchanged_tensors", unchanged},
-                                        {"notes", notes_},
-                                        {"dry_run", options.dry_run},
-                                        {"seconds", taken.count()}};
-      std::cout << json.dump(2, ' ', true, nlohmann::json::error_handler_t::replace) << '\n';
+      tensors.print(std::cout, {{"total", total},
+                                {"unchanged_tensors", unchanged},
+                                {"notes", notes_},
+                                {"dry_run", options.dry_run},
+                                {"seconds", taken.count()}});
       return;
     }
     print(std::cout, rows, text_columns);
@@ -143,6 +149,7 @@ class rewrite {
   std::optional<sec::io::model_writer> writer_;      ///< None in a dry run.
   std::optional<sec::detail::model_editor> editor_;  ///< In place of the writer.
   std::int64_t file_bytes_ = 0;
+  std::int64_t followers_ = 0;
   std::optional<std::pair<std::int64_t, std::int64_t>> counts_;
   std::vector<std::string> notes_;
 };

@@ -30,7 +30,7 @@ class size_report {
            std::int64_t after, const nlohmann::ordered_json& more) {
     nlohmann::ordered_json entry = describe(tensor, more);
     entry.update(size_figures(before, after));
-    tensors_.push_back(std::move(entry));
+    tensors_.push_back(entry);
     rows_.push_back({tensor.name, tensor.shape_text(), form, grouped(before), grouped(after),
                      percent(share_of(after, before))});
   }
@@ -49,7 +49,7 @@ class size_report {
   }
 
  private:
-  nlohmann::ordered_json tensors_ = nlohmann::ordered_json::array();
+  json_rows tensors_;
   table rows_{{"tensor", "shape", "form", "bytes before", "bytes after", "size"}};
 };
 

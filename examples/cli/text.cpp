@@ -42,7 +42,17 @@ std::string counted(std::int64_t count, const std::string& noun) {
   return grouped(count) + " " + noun + (count == 1 ? "" : "s");
 }
 
-void print(std::ostream& out, const table& rows, std::size_t text_columns) {
+std::string listed(const std::vector<std::string>& names) {
+  const std::size_t shown = names.size() > 9 ? 8 : names.size();
+  std::string text;
+  for (std::size_t i = 0; i < shown; ++i) {
+    text += (i == 0 ? "" : i + 1 == names.size() ? " and " : ", ") + names[i];
+  }
+  const auto more = static_cast<std::int64_t>(names.size() - shown);
+  return more == 0 ? text : text + " and " + grouped(more) + " more";
+}
+
+void print(std::ostream& out, const table& rows, std::size_t text_columns, std::size_t trailing) {
   std::vector<std::size_t> widths(rows[0].size());
   for (const auto& row : rows) {
     for (std::size_t column = 0; column < row.size(); ++column) {
@@ -52,13 +62,16 @@ void print(std::ostream& out, const table& rows, std::size_t text_columns) {
     }
   }
   for (const auto& row : rows) {
+    std::string line;
     for (std::size_t column = 0; column < row.size(); ++column) {
       const std::string cell = printable(row[column]);
       const std::string padding(widths[column] - std::min(widths[column], display_width(cell)),
                                 ' ');
-      out << (column > 0 ? "  " : "") << (column < text_columns ? cell + padding : padding + cell);
+      const bool left = column < text_columns || column + trailing >= widths.size();
+      line.append(column > 0 ? "  " : "").append(left ? cell + padding : padding + cell);
     }
-    out << '\n';
+    line.erase(line.find_last_not_of(' ') + 1);
+    out << line << '\n';
   }
 }
 

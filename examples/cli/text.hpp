@@ -25,9 +25,13 @@ std::string grouped(std::int64_t count);
 /// As "1 tensor" or "21 tensors".
 std::string counted(std::int64_t count, const std::string& noun);
 
+/// As "a, b and c". A long list ends with "and 7 more".
+std::string listed(const std::vector<std::string>& names);
+
 using table = std::vector<std::vector<std::string>>;
 
-/// The first `text_columns` columns are aligned left, the others right.
-void print(std::ostream& out, const table& rows, std::size_t text_columns);
+/// The first `text_columns` and the last `trailing` columns are aligned left, the others right.
+void print(std::ostream& out, const table& rows, std::size_t text_columns,
+           std::size_t trailing = 0);
 
 }  // namespace cli

@@ -45,7 +45,7 @@ TEST_CASE("channel criteria take the bias with the channel, on axis 0 only") {
   CHECK(pruned("--sparsity 0.5 --by fpgm") == expected);
   CHECK(pruned("--sparsity 0.5 --by L2") ==
         model({0, 0, 0, 0, 8, 7, -6, 5}, {0, 9}, {10, 40, 0, 0}));
-  CHECK(pruned("--sparsity 0.5 --by l1 --scope global") == model({0, 0, 0, 0, 0, 0, 0, 0}, {0, 0}));
+  CHECK(pruned("--sparsity 0.5 --by l1 --scope global") == expected);  // no layer is emptied
   CHECK(pruned("--sparsity 0.5 --by l1 --axis 1") ==
         model({0, 0, 3, -4, 0, 0, -6, 5}, {9, 9}, {0, 40, 0, 20}));
   CHECK(pruned("--sparsity 0.5 --by l1 --exclude '*.bias'") ==

@@ -257,7 +257,8 @@ class kind_finder {
     const auto is = [](bool transposed) {
       return kind_guess{transposed ? layer_kind::transposed_linear : layer_kind::linear};
     };
-    if (has_bias_of(extents_[0]) != has_bias_of(extents_[1])) {
+    // A bias of one value fits any number of outputs.
+    if (!has_bias_of(1) && has_bias_of(extents_[0]) != has_bias_of(extents_[1])) {
       return is(has_bias_of(extents_[1]));
     }
     if (family_.starts_with("ernie4_5_vl") && name_.find("mlp.gate.weight") != std::string::npos) {
