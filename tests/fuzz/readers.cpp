@@ -137,16 +137,19 @@ void fuzz_index(std::string_view input) {
 
 std::vector<sec::tensor_plan> layers() {
   using enum sec::layer_kind;
-  std::vector<sec::tensor_plan> all{{"conv", {8, 2, 3}, true, convolution, 2, "bias", 0},
-                                    {"bias", {8}, true, other, 1, "", 1},
-                                    {"fc", {8, 8}, true, linear, 1, "", 2},
-                                    {"head", {2, 33}, true, linear, 1, "", 3},
-                                    {"tied", {2, 33}, true, linear, 1, "", 3},
-                                    {"up", {4, 3, 2}, true, other, 1, "", 5},
-                                    {"attention", {5, 4}, true, transposed_linear, 1, "", 6},
-                                    {"empty", {0, 4}, true, other, 1, "", 7}};
+  std::vector<sec::tensor_plan> all{
+      {"conv", {8, 2, 3}, true, convolution, 2, "bias", 0},
+      {"bias", {8}, true, other, 1, "", 1},
+      {"fc", {8, 8}, true, linear, 1, "", 2},
+      {"head", {2, 33}, true, linear, 1, "", 3},
+      {"tied", {2, 33}, true, linear, 1, "", 3},
+      {"up", {4, 3, 2}, true, other, 1, "", 5},
+      {"attention", {5, 4}, true, transposed_linear, 1, "", 6},
+      {"empty", {0, 4}, true, other, 1, "", 7},
+      {"experts", {2, 4, 3}, true, stacked_transposed_linear, 1, "", 8}};
   for (sec::tensor_plan& one : all) {
     one.local_shape = one.shape;
+    one.axes = sec::axes_of(one.kind, one.shape.rank());
   }
   return all;
 }
@@ -193,7 +196,8 @@ void fuzz_recipe(std::string_view input) {
 // Checkpoints
 
 seeds checkpoint_seeds() {
-  seeds all{kept_file("checkpoint_v1.safetensors"), kept_file("masks_v1.safetensors")};
+  seeds all{kept_file("checkpoint_v1.safetensors"), kept_file("masks_v1.safetensors"),
+            kept_file("recipe_v1.safetensors")};
 #ifdef SECATEUR_FUZZ_KERNELS
   for (const char* recipe : recipes) {
     all.push_back(checkpoint_after_training(io::parse_recipe(recipe)));

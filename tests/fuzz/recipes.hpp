@@ -20,6 +20,9 @@ inline constexpr const char* recipes[] = {
       "couplings": [{"names": ["conv", "f*"]}],
       "layers": [{"names": ["up"], "kind": "transposed_convolution", "groups": 2}],
       "schedule": {"curve": "linear", "end": 2}})",
+    R"({"rules": [{"per_row": 0.5}, {"names": "e*s", "by": "l1", "global": 0.5, "may_empty": true}],
+      "layers": [{"names": "up", "axes": {"output": -1, "input": 1, "batch": 0}},
+                 {"names": "tied", "kind": "embedding"}]})",
     R"({"rules": [
       {"quantize": {"bits": 5, "symmetric": false, "signed": false, "narrow": true, "per": "tensor",
                     "formula": "division", "scale_dtype": "bfloat16", "observer": "mse", "bins": 16},

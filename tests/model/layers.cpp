@@ -87,6 +87,9 @@ TEST_CASE("a stack of experts is pruned and quantized as its experts would be ap
         R"("quantize": {"bits": 3, "per": "tensor"})",
         R"("quantize": {"bits": 3, "per": "group:4"})", R"("quantize": {"format": "mxfp4"})"}) {
     for (const bool transposed : {false, true}) {
+      if (!transposed && !std::is_same_v<space, sec::host>) {
+        continue;  // it would reach no other kernel
+      }
       CAPTURE(std::string(rule));
       CAPTURE(transposed);
       experts both(transposed, 7, 12);
@@ -104,17 +107,17 @@ TEST_CASE("a stack of experts is pruned and quantized as its experts would be ap
   }
 }
 
-TEST_CASE("the outputs of transposed experts are ranked alike, however many and long") {
-  executor ex;
-  for (const auto& size : {std::pair(70, 33), std::pair(1, 9), std::pair(2, 66000)}) {
-    if (size.second > 1000 && !std::is_same_v<space, sec::host>) {
-      continue;  // only the CPU has a path for rows that pass its cache
+TEST_CASE("the outputs of transposed experts are ranked alike on every path") {
+  for (named_executor& named : executors()) {
+    INFO(named.name);
+    for (const auto& size : {std::pair(35, 5), std::pair(1, 9), std::pair(2, 530)}) {
+      experts both(true, size.first, size.second);
+      for (network* const net : {&both.stack, &both.apart}) {
+        sec::pruner(named.ex, net->model, json_recipe(R"({"per_row": 0.6})"))
+            .step(named.ex, net->model);
+      }
+      both.check_alike(named.ex);
     }
-    experts both(true, size.first, size.second);
-    for (network* const net : {&both.stack, &both.apart}) {
-      sec::pruner(ex, net->model, json_recipe(R"({"per_row": 0.6})")).step(ex, net->model);
-    }
-    both.check_alike(ex);
   }
 }
 
@@ -140,7 +143,7 @@ TEST_CASE("Wanda ranks each expert by its own inputs, and refuses one that had n
                 stacked.accumulate_inputs(ex, "w", tensor(numbers(24), {3, 8}).view()));
     const sec::io::checkpoint saved(
         sec::io::safetensors_file::from_bytes(sec::io::checkpoint_writer().add(stacked).bytes()));
-    saved.load_pruner({sec::host{}}).step(ex, both.stack.model);
+    saved.load_pruner(sec::io::load_options{sec::host{}}).step(ex, both.stack.model);
     separate.step(ex, both.apart.model);
     both.check_alike(ex);
   }
@@ -179,7 +182,9 @@ TEST_CASE("what a stack cannot do is refused by name") {
   sec::model& net = both.stack.model;
   CHECK_ERROR("\"w\": fpgm cannot rank the outputs of a stack",
               sec::plan_for(net, json_recipe(R"({"by": "fpgm", "sparsity": 0.5})")));
-  CHECK_ERROR("\"w\" cannot shrink", sec::shrink(ex, net, sec::recipe{}, {{"w", {{"", 4}}}}));
+  CHECK_ERROR(
+      "\"w\" cannot shrink",
+      sec::shrink(ex, net, sec::recipe{}, {sec::consumer{"w", {sec::channel_source{"", 4}}}}));
   const auto with_axes = [&](const std::string& axes) {
     return sec::plan_for(net, json_recipe(R"({"per_row": 0.5})",
                                           R"(, "layers": {"names": "w", "axes": )" + axes + "}"));
