@@ -157,7 +157,7 @@ def test_numpy_alone_does_not_import_pytorch():
     subprocess.run([sys.executable, "-c", code + "sys.exit('torch' in sys.modules)"], check=True)
 
 
-def test_blank_statistics_are_refused_and_global_channels_empty_no_array():
+def test_blank_statistics_are_refused_and_a_global_share_can_spare_each_array():
     w, zeros = np.arange(1.0, 9).reshape(4, 2), np.zeros((4, 2))
     with pytest.raises(secateur.Error, match="gradient is all zero"):
         secateur.allocate(w, 0.5, by="taylor", gradients=zeros)
@@ -165,5 +165,5 @@ def test_blank_statistics_are_refused_and_global_channels_empty_no_array():
         secateur.allocate(w, 0.5, by="wanda", inputs=zeros[:0])
     with pytest.raises(secateur.Error, match=r"write 99\.9"):
         secateur.fake_quantize(w, observer="percentile", percent=0.999)
-    masks = secateur.allocate([w, 100 * w], 0.5, scope="global", by="l1")
+    masks = secateur.allocate([w, 100 * w], 0.5, scope="global", by="l1", may_empty=False)
     assert [mask.count_kept() for mask in masks] == [2, 6]

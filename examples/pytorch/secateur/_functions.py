@@ -42,9 +42,8 @@ def _select(
     arrays = weights if isinstance(weights, Sequence) else [weights]
     if not arrays:
         return []
-    usual = "channel" if rule.get("by") in ("l1", "l2", "fpgm") else "element"
-    if scope == "global" and rule.get("unit", usual) == "element":
-        rule = {"may_empty": True} | rule  # arrays need not be layers, and this is PyTorch's mask
+    if scope == "global":  # arrays need not be layers, so this ranks as the C++ `allocate` does
+        rule = {"may_empty": True} | rule
     pruner, model = _pruner_of(
         arrays,
         gradients if isinstance(gradients, Sequence) else [gradients] * len(arrays),
@@ -104,7 +103,7 @@ def allocate(
 ) -> Mask | list[Mask]:
     """The mask of an array, or those of a list. `rule` takes the keys of a recipe's rule, such as
     `by="l1"` or `pattern="2:4"`. Taylor ranks by `gradients`, and Wanda by the layers' `inputs`.
-    The weights are only read. A global share of channels or blocks leaves each array one."""
+    The weights are only read. A global share may empty an array, unless `may_empty=False`."""
     return _select(weights, gradients, inputs, None, sparsity, scope, rule)
 
 

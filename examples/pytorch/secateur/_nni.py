@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from ._modules import join, modules_of, type_name
 from ._native import Error
@@ -24,6 +25,12 @@ _KEYS = (*_SELECTORS, *_BUDGETS, "max_sparsity_per_layer", "prune_iterations")
 class _Module(NamedTuple):
     position: int
     type: str
+
+
+def _has_weight(module: nn.Module) -> bool:
+    """Also one that is computed, as under weight normalisation."""
+    own = module._parameters.get("weight", module.__dict__.get("weight"))
+    return isinstance(own, torch.Tensor) or parametrize.is_parametrized(module, "weight")
 
 
 def _types_in(modules: Mapping[str, _Module]) -> list[str]:
@@ -93,9 +100,9 @@ def _rules(names: list[str], entry: Mapping[str, Any], where: str) -> list[dict[
 def recipe_from(model: nn.Module, config_list: ConfigList, by: str | None = None) -> dict[str, Any]:
     """With Taylor's criterion the rules prune whole filters, as NNI's pruner does."""
     modules = {
-        ".".join(path): _Module(position, type_name(module))
+        ".".join(path): _Module(position, type_name(module).removeprefix("Parametrized"))
         for position, (path, module) in enumerate(modules_of(model))
-        if module._parameters.get("weight") is not None
+        if _has_weight(module)
     }
     rules = []
     for position, entry in enumerate(config_list, 1):
