@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import secateur
+
 
 def conv_net():
     return nn.Sequential(
@@ -69,3 +71,30 @@ def assert_masked(pruner):
     assert any(not flags.all() for flags in keep.values())
     for name, flags in keep.items():
         assert not state[name].cpu()[~flags].any(), name
+
+
+def mlp(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+
+
+def half_pruned(model, **rule):
+    budget = {} if {"pattern", "per_row", "global"} & rule.keys() else {"sparsity": 0.5}
+    pruner = secateur.Pruner(model, {"rules": [budget | rule]})
+    pruner.next_round()
+    return pruner
+
+
+def zeros_in(tensor):
+    return (tensor == 0).float().mean().item()
+
+
+def language_model(family="Llama", **options):
+    import transformers
+
+    sizes = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if family != "GPT2":
+        sizes |= {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8}
+    config = getattr(transformers, f"{family}Config")(**sizes | options)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()

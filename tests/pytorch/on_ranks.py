@@ -1,5 +1,6 @@
 """Run by torchrun, with gloo. Each rank trains on its own data. The argument is a shared folder."""
 
+import contextlib
 import copy
 import datetime
 import sys
@@ -11,7 +12,8 @@ import torch.distributed as dist
 from nets import assert_same, keep_of, loss_on, pictures
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import secateur
@@ -140,10 +142,86 @@ def check_errors():
     with pytest.raises(secateur.NanError, match=f'on rank {last}: .*1979 of tensor "3.weight"'):
         pruner.next_round()
     assert all(keep.all() for keep in keep_of(pruner).values())
-    model = net()
-    secateur.Pruner(model, recipe("level"))
-    with pytest.raises(secateur.Error, match="the same layer"):
-        model[3](torch.ones(1, 180)) if is_last else model[5](torch.ones(1, 11))
+
+
+def check_uneven_calls():
+    """Rank r makes r passes between two steps, so rank 0 makes none."""
+    for observer in ("minmax", "mse", "moving_average"):
+        rule = {"by": "wanda", "per_row": 0.5, "quantize_activations": {"observer": observer}}
+        model, plain = net()[:1], net()[:1]
+        pruner = secateur.Pruner(model, {"rules": [rule]})
+        alone = secateur.Pruner(plain, {"rules": [rule]}, distributed=False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(3):
+            with contextlib.ExitStack() as stack:
+                for one in (pruner, alone) if step == 2 else ():
+                    stack.enter_context(one.calibrating())
+                for rank in range(dist.get_world_size()):
+                    for images in (pictures(10 * rank + i, 2)[0] * (step + 1) for i in range(rank)):
+                        for one in (plain, model) if rank == dist.get_rank() else (plain,):
+                            one(images)
+            if step < 2:
+                optimizer.step()
+            scales = [one.activation_params()["0.weight"].scales for one in (pruner, alone)]
+            assert_equal_on_all_ranks(scales[0])
+            if observer != "moving_average":  # which depends on the order
+                assert_same(*scales)
+        assert pruner.next_round() == alone.next_round()
+        assert_same(masks_of(pruner), masks_of(alone))
+
+    wrapped = DistributedDataParallel(model := net())
+    pruner = secateur.Pruner(model, recipe("level"))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with wrapped.join():
+        for step in range(1 + dist.get_rank()):
+            loss_on(wrapped, step).backward()
+            optimizer.step()
+    pruner.next_round()
+    assert_equal_on_all_ranks([one.scales for one in pruner.activation_params().values()])
+
+
+def check_flat_parameters():
+    for use_orig_params in (False, True):
+        model = net()
+        dense = copy.deepcopy(model.state_dict())
+        pruner = secateur.Pruner(model, {"rules": [{"sparsity": 0.5, "quantize": {}}]})
+        pruner.next_round()
+        expected, images = model.eval()(pictures(0)[0]), pictures(0)[0]
+        options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
+        model[3] = FullyShardedDataParallel(model[3], **options)
+        wrapped = FullyShardedDataParallel(model, **options)
+        optimizer = torch.optim.Adam(wrapped.parameters(), 0.01)
+        for step in range(2):
+            loss_on(wrapped.train(), step).backward()
+            optimizer.step()
+        with FullyShardedDataParallel.summon_full_params(wrapped):
+            keep, state = keep_of(pruner), dict(wrapped.named_parameters())
+            assert_same({name: state[name] != 0 for name in keep}, keep)
+        wrapped.load_state_dict(dense)
+        assert_same(wrapped.eval()(images), expected)
+        pruner.remove()
+
+
+def check_zero_redundancy():
+    models = net(), net(1)
+    first, second = (ZeroRedundancyOptimizer(one.parameters(), torch.optim.Adam) for one in models)
+    pruner = secateur.Pruner(models[0], recipe())
+    train(wrapped := DistributedDataParallel(models[0]), pruner, first, 2)
+    pruner.save(FOLDER / "zero", first)
+    loaded = secateur.Pruner.load(FOLDER / "zero", models[1], second)
+    train(wrapped, pruner, first, 4)
+    train(DistributedDataParallel(models[1]), loaded, second, 4)
+    assert_same(*(one.state_dict() for one in models))
+
+
+def check_writing_shards():
+    model = sharded(net())
+    secateur.Pruner(model, {"rules": [{"sparsity": 0.5}]}).next_round()
+    plain, weight = net(), model[3].weight
+    plain.load_state_dict(full(model.state_dict()))
+    with torch.no_grad():
+        weight.add_(weight == 0)
+    assert_same(model(pictures(0)[0]), plain(pictures(0)[0]))
 
 
 def check_lightning():
@@ -217,11 +295,15 @@ def main():
         check_shards_against_one_process()
         check_wanda_against_one_process()
         check_errors()
+        check_uneven_calls()
     else:
         for wrap in (sharded, DistributedDataParallel):
             resume(wrap)
             for first in (True, False):
                 check_training(wrap, first, None if first else early)
+        check_flat_parameters()
+        check_zero_redundancy()
+        check_writing_shards()
         check_lightning()
     dist.barrier()  # gloo aborts if Python exits while its threads are freeing tensors
     dist.destroy_process_group()

@@ -3,6 +3,7 @@
 import functools
 import json
 import struct
+from pathlib import Path
 
 import pytest
 import safetensors
@@ -142,3 +143,41 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     path.write_bytes(path.read_bytes()[:-1] + bytes([path.read_bytes()[-1] ^ 1]))
     with pytest.raises(secateur.Error, match="is damaged"):
         secateur.Pruner.load(path, noisy_net())
+
+
+def old_net():
+    """As in the files of tests/data that version 0.1 wrote, after three steps of `step_old`."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    model.register_buffer("table", torch.ones(2, 2))
+    model.register_buffer("edges", torch.eye(2).to_sparse())
+    return model
+
+
+OLD_RECIPE = {"rules": [{"per_row": 0.5, "quantize": {}}], "schedule": {"curve": "agp", "end": 4}}
+
+
+def step_old(pruner, optimizer, last):
+    while pruner.steps < last:
+        optimizer.zero_grad()
+        pruner.model(torch.eye(4)).square().sum().backward()
+        optimizer.step()
+        if pruner.step() and pruner.steps == 1:
+            pruner.set_rewind_point()
+
+
+def test_what_version_0_1_saved_goes_on_as_an_unbroken_run():
+    data = Path(__file__).parents[1] / "data"
+    models = [old_net() for _ in range(3)]
+    optimizers = [torch.optim.Adam(one.parameters(), 0.1) for one in models]
+    unbroken = secateur.Pruner(models[0], OLD_RECIPE)
+    step_old(unbroken, optimizers[0], 3)
+    alone = secateur.Pruner(models[2], OLD_RECIPE)
+    alone.load_state_dict(load_file(data / "python_pruner_v1.safetensors"))
+    assert (alone.steps, alone.masks()) == (3, unbroken.masks())
+    loaded = secateur.Pruner.load(data / "python_run_v1.safetensors", models[1], optimizers[1])
+    for pruner, optimizer in zip((unbroken, loaded), optimizers, strict=False):
+        step_old(pruner, optimizer, 4)
+        pruner.rewind()
+        step_old(pruner, optimizer, 6)
+    torch.testing.assert_close(models[1].state_dict(), models[0].state_dict())

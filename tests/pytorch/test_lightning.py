@@ -4,7 +4,16 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
-from nets import accuracy, assert_masked, assert_same, conv_net, copy_of, keep_of, pictures
+from nets import (
+    accuracy,
+    assert_masked,
+    assert_same,
+    conv_net,
+    copy_of,
+    keep_of,
+    pictures,
+    zeros_in,
+)
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -114,6 +123,55 @@ def test_averaged_weights_end_under_the_masks():
     callback = PruningCallback(LOTTERY)
     fit(Classifier(), [callback, WeightAveraging()], 4, torch.device("cpu"))
     assert_masked(callback.pruner)
+
+
+class Plain(Classifier):
+    """It has all its layers from the start, and a learning rate that falls with each step."""
+
+    def __init__(self):
+        super().__init__()
+        self.setup("fit")
+        self.rates, self.validated = [], []
+
+    def training_step(self, batch):
+        self.rates.append(self.optimizers().param_groups[0]["lr"])
+        return super().training_step(batch)
+
+    def validation_step(self, batch):
+        self.validated.append(zeros_in(self.net[3].weight))
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_averaged_weights_are_masked_in_validation_and_in_checkpoints(order, tmp_path):
+    module, saver = Plain(), ModelCheckpoint(tmp_path)
+    callbacks = [PruningCallback(LOTTERY), WeightAveraging()][::order]
+    fit(module, [*callbacks, saver], 4, torch.device("cpu"))
+    saved = torch.load(saver.best_model_path)["state_dict"]["net.3.weight"]
+    assert [module.validated[-1], zeros_in(saved)] == pytest.approx([0.8, 0.8], abs=1e-3)
+
+
+def test_each_lottery_round_has_the_first_ones_learning_rates():
+    fit(module := Plain(), [PruningCallback(LOTTERY, rewind=0)], 4, torch.device("cpu"))
+    assert module.rates == module.rates[:4] * 4
+    assert module.rates[3] < module.rates[0]
+
+
+@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
+def test_pruners_come_back_from_child_processes(strategy, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    module, callbacks = Plain(), [PruningCallback(LOTTERY), QuantizationCallback()]
+    fit(module, callbacks, 4, torch.device("cpu"), strategy=strategy)
+    assert secateur.Pruner.of(module) == tuple(one.pruner for one in callbacks)
+    assert callbacks[0].pruner.is_finished
+    assert [one.step for one in callbacks[0].reports] == [1, 2, 3]
+    assert len(ranges_of(callbacks[1])) == 4
+    assert_masked(callbacks[0].pruner)
 
 
 def ranges_of(callback):

@@ -296,15 +296,11 @@ class Conv1D(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.randn(6, 4)), nn.Parameter(torch.ones(4))
 
 
-def test_unusual_modules_are_pruned_rightly_or_passed_over_with_a_warning():
-    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
-    model = nn.Sequential(Conv1D(), normed)
+def test_unusual_modules_are_pruned_rightly():
+    model = nn.Sequential(Conv1D())
     model.register_buffer("graph", torch.eye(3).to_sparse())
     model.register_buffer("positions", torch.arange(4).expand(2, 4))
-    with pytest.warns(UserWarning, match="computed from 1.parametrizations"):
-        pruner = secateur.Pruner(
-            model, {"rules": [{"kinds": "linear", "by": "l1", "sparsity": 0.5}]}
-        )
+    pruner = secateur.Pruner(model, {"rules": [{"kinds": "linear", "by": "l1", "sparsity": 0.5}]})
     pruner.set_rewind_point()
     assert pickle.loads(pickle.dumps(pruner.next_round())).pruned == 12
     pruner.rewind()

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from nets import assert_same, conv_net, keep_of, pictures
+from nets import assert_same, conv_net, keep_of, language_model, pictures
 from torch import nn
 
 import secateur
@@ -126,3 +126,77 @@ def test_what_wanda_cannot_rank_is_refused_by_name():
         layer(torch.full((1, 4), torch.inf))
     with pytest.raises(secateur.Error, match="seen none of its inputs"):
         pruner.next_round()
+
+
+def masks_after(model, calls, **rule):
+    pruner = secateur.Pruner(model.eval(), by_wanda(**{"kinds": "linear", "per_row": 0.5} | rule))
+    with torch.no_grad(), pruner.calibrating():
+        for arguments in calls:
+            model(**arguments)
+    pruner.next_round()
+    return keep_of(pruner)
+
+
+def bart():
+    import transformers
+
+    sizes = {"ffn_dim": 24, "layers": 1, "attention_heads": 2}
+    both = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
+    torch.manual_seed(0)
+    config = transformers.BartConfig(vocab_size=40, d_model=16, **both)
+    return transformers.BartForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        language_model,
+        lambda: language_model("OPT", ffn_dim=24, word_embed_proj_dim=16),
+        lambda: language_model("Mixtral", num_local_experts=2),
+        bart,
+    ],
+    ids=["llama", "flattened", "experts", "two sequences"],
+)
+def test_padding_is_no_input(make):
+    sentences = [torch.randint(3, 40, (length,)) for length in (12, 3, 5, 2)]
+    sides = {"": sentences} | ({"decoder_": sentences[::-1]} if make is bart else {})
+    batch = {}
+    for side, some in sides.items():
+        batch[f"{side}input_ids"] = nn.utils.rnn.pad_sequence(some, batch_first=True)
+        batch[f"{side}attention_mask"] = (batch[f"{side}input_ids"] != 0).long()
+    alone = [{f"{k}input_ids": some[i][None] for k, some in sides.items()} for i in range(4)]
+    assert_same(masks_after(make(), [batch]), masks_after(make(), alone))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_pytorchs_transformer_has_all_its_projections_ranked_without_padding(batch_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first).eval()
+    x, padding = torch.randn(3, 3, 8), torch.arange(3) >= torch.tensor([[1], [3], [2]])
+    alone = [{"src": one[~hidden]} for one, hidden in zip(x, padding, strict=True)]
+    attention, mixed = layer.self_attn, []
+    for one in alone:
+        parts = nn.functional.linear(one["src"], attention.in_proj_weight, attention.in_proj_bias)
+        heads = parts.detach().view(-1, 3, 2, 4).permute(1, 2, 0, 3)
+        mixed.append(nn.functional.scaled_dot_product_attention(*heads).transpose(0, 1).flatten(1))
+    expected = masks_after(copy.deepcopy(layer), alone)
+    own = expected_keep(attention.out_proj.weight, torch.cat(mixed))
+    assert_same(expected["self_attn.out_proj.weight"], own)
+    batch = {"src": x if batch_first else x.transpose(0, 1), "src_key_padding_mask": padding}
+    assert_same(masks_after(layer, [batch]), expected)
+
+
+def test_each_stacked_expert_is_ranked_by_its_own_tokens():
+    model = language_model("Mixtral", num_local_experts=3)
+    experts, seen = model.model.layers[0].mlp.experts, []
+    experts.register_forward_pre_hook(lambda _, args: seen.extend(args))
+    weights = experts.gate_up_proj.detach().clone()
+    found = masks_after(model, [{"input_ids": torch.arange(30)[None]}], names="*.gate_up_proj")
+    expected = [expected_keep(w, seen[0][(seen[1] == i).any(1)]) for i, w in enumerate(weights)]
+    assert_same(*found.values(), torch.stack(expected))
+
+
+def test_a_layer_that_got_no_rows_is_refused_by_name():
+    model = nn.Sequential(nn.Linear(4, 4))
+    with pytest.raises(secateur.Error, match=r"0\.weight"):
+        masks_after(model, [{"input": torch.empty(0, 4)}])
+    assert model[0].weight.all()

@@ -7,6 +7,7 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -16,6 +17,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -82,9 +84,11 @@ struct held_model {
   void add(const std::string& name, nb::handle values, sec::layer_kind kind, std::int64_t groups,
            const std::string& bias, nb::handle gradient,
            const std::map<std::string, nb::object>& state, bool pinned,
-           const std::optional<std::array<std::int64_t, 3>>& shard) {
+           const std::optional<std::array<std::int64_t, 3>>& shard,
+           const std::set<std::string>& unmasked) {
     sec::tensor_options options{kind, groups, bias};
     options.pinned_to_host = pinned;
+    options.unmasked_state = unmasked;
     if (shard) {
       options.shard = sec::shard{static_cast<int>((*shard)[0]), (*shard)[1], (*shard)[2]};
     }

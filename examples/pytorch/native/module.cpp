@@ -1,5 +1,7 @@
 #include "checkpoints.hpp"
+#include "kinds.hpp"
 #include "quantized.hpp"
+#include "ranges.hpp"
 #include "shrinking.hpp"
 
 // One file, so that the kernels are built once. With a CUDA toolkit, nvcc compiles it.
@@ -13,19 +15,14 @@ NB_MODULE(_native, scope) {
   scope.def("start_executors", start_executors);
   start_executors(0, false);
 
-  nb::enum_<sec::layer_kind>(scope, "Kind")
-      .value("other", sec::layer_kind::other)
-      .value("linear", sec::layer_kind::linear)
-      .value("convolution", sec::layer_kind::convolution)
-      .value("transposed_convolution", sec::layer_kind::transposed_convolution)
-      .value("embedding", sec::layer_kind::embedding)
-      .value("transposed_linear", sec::layer_kind::transposed_linear);
+  bind_kinds(scope);
   nb::class_<held_model>(scope, "Model")
       .def(nb::init<>())
       .def("add", &held_model::add, nb::arg("name"), nb::arg("values"),
            nb::arg("kind") = sec::layer_kind::other, nb::arg("groups") = 1, nb::arg("bias") = "",
            nb::arg("gradient") = nb::none(), nb::arg("state") = nb::dict(),
-           nb::arg("pinned") = false, nb::arg("shard") = nb::none());
+           nb::arg("pinned") = false, nb::arg("shard") = nb::none(),
+           nb::arg("unmasked") = nb::tuple());
   scope.def("read_recipe", [](const std::filesystem::path& path) {
     return sec::io::recipe_json(sec::io::read_recipe(path));
   });
@@ -35,6 +32,7 @@ NB_MODULE(_native, scope) {
   bind_mask(scope);
   bind_quantized(scope);
   bind_pruner(scope);
+  bind_ranges(scope);
   bind_checkpoints(scope);
   bind_shrinking(scope);
 }

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include <secateur/io/checkpoint.hpp>
@@ -25,6 +27,8 @@ inline sec::location location_of(const sec::model& tensors,
   }
   return tensors.tensors().empty() ? sec::location() : tensors.tensors()[0].values.location();
 }
+
+using any_quantizer = std::variant<sec::any_qat_state<sec::host>, sec::any_qat_state<sec::device>>;
 
 /// Replicas of a module call one pruner from several threads.
 class shared_pruner {
@@ -55,6 +59,10 @@ class shared_pruner {
   sec::location location() {
     return locked([](sec::pruner& p) { return p.location(); });
   }
+
+  /// What each stream of activations has shown this rank since the ranks last shared their ranges.
+  /// It is for the work of `locked` and `on`.
+  std::map<std::string, any_quantizer> unshared;
 
  private:
   std::mutex mutex_;
@@ -90,18 +98,51 @@ inline pruner_ptr gather(shared_pruner& self) {
   });
 }
 
+/// Whether a weight's scales follow from its present values alone.
+inline bool takes_latest_range(const sec::quantization& given) {
+  const auto* const policy = given.observer ? std::get_if<sec::min_max>(&*given.observer) : nullptr;
+  return !given.observer || (policy != nullptr && !policy->running);
+}
+
 /// The fields of a `Planned` for each tensor.
-inline nb::list describe_plan(shared_pruner& self) {
-  const auto given = self.locked([](sec::pruner& p) { return std::pair(p.plan(), p.recipe()); });
+inline nb::list describe(const std::vector<sec::tensor_plan>& plan, const sec::recipe& given) {
   nb::list all;
-  for (const sec::tensor_plan& one : given.first) {
-    const sec::rule* const own = one.rule ? &given.second.rules[*one.rule] : nullptr;
-    all.append(nb::make_tuple(one.name, given.first[one.owner].name,
-                              nb::tuple(nb::cast(extents_of(one.shape))), one.pruned_in.has_value(),
-                              one.scaled_in.has_value(), own && own->quantize_activations,
-                              own && own->by.is_taylor(), own && own->by.is_wanda(), one.rule));
+  for (const sec::tensor_plan& one : plan) {
+    const sec::rule* const own = one.rule ? &given.rules[*one.rule] : nullptr;
+    const bool ranked = own != nullptr && one.pruned_in;
+    all.append(nb::make_tuple(
+        one.name, plan[one.owner].name, nb::tuple(nb::cast(extents_of(one.shape))),
+        one.pruned_in.has_value(), one.scaled_in.has_value(), own && own->quantize_activations,
+        ranked && own->by.is_taylor(), ranked && own->by.is_wanda(), one.rule, one.kind,
+        own && own->quantize && takes_latest_range(*own->quantize)));
   }
   return all;
+}
+
+inline nb::list describe_plan(shared_pruner& self) {
+  const auto given = self.locked([](sec::pruner& p) { return std::pair(p.plan(), p.recipe()); });
+  return describe(given.first, given.second);
+}
+
+inline bool is_round_due(const sec::pruner& p) {
+  return !p.is_finished() && p.recipe().schedule.round_after(p.steps()) == p.steps() + 1;
+}
+
+/// The row-major index of an element that is pruned, if there is one and the mask is on the host.
+inline std::optional<std::int64_t> first_pruned(shared_pruner& self, const std::string& name) {
+  return self.on(self.location(), [&](auto& ex, sec::pruner& p) -> std::optional<std::int64_t> {
+    if constexpr (std::is_same_v<decltype(ex), sec::cpu&>) {
+      const sec::mask_view<> bits = p.mask_of(ex, name).view();
+      const auto* const open = std::find_if(bits.data(), bits.data() + bits.size() / 8,
+                                            [](std::uint8_t byte) { return byte != 0xFF; });
+      for (std::int64_t i = (open - bits.data()) * 8; i < bits.size(); ++i) {
+        if (!bits[i]) {
+          return i;
+        }
+      }
+    }
+    return std::nullopt;
+  });
 }
 
 inline nb::object describe(const std::optional<sec::round_report>& report) {
@@ -121,6 +162,10 @@ inline void bind_pruner(nb::module_& scope) {
   using self_type = shared_pruner;
   using model = const held_model&;
   const auto read = [](auto get) { return [get](self_type& self) { return self.locked(get); }; };
+  scope.def("plan_for", [](model m, const std::string& json) {
+    const sec::recipe given = sec::io::parse_recipe(json);
+    return describe(sec::plan_for(m.tensors, given), given);
+  });
   nb::class_<self_type>(scope, "Pruner")
       .def_static("make", make_pruner, nb::arg(), nb::arg(), nb::arg("group") = nb::none())
       .def("distribute", distribute, nb::arg(), nb::arg().none())
@@ -135,6 +180,9 @@ inline void bind_pruner(nb::module_& scope) {
       .def("recipe", read([](sec::pruner& p) { return sec::io::recipe_json(p.recipe()); }))
       .def("steps", read([](sec::pruner& p) { return p.steps(); }))
       .def("is_finished", read([](sec::pruner& p) { return p.is_finished(); }))
+      .def("recipe_version", read([](sec::pruner& p) { return p.recipe_version(); }))
+      .def("is_round_due", read(is_round_due))
+      .def("first_pruned", first_pruned)
       .def("device", read([](sec::pruner& p) { return to_string(p.location()); }))
       .def("rewind_state", read([](sec::pruner& p) {
              std::optional<std::vector<std::string>> names;

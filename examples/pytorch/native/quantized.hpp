@@ -6,26 +6,52 @@
 #include <string>
 #include <vector>
 
-#include "pruners.hpp"
+#include "ranges.hpp"
 
 namespace native {
 
+/// If it is wanted, puts a value back as it was at the end of a scope.
+template <class Value>
+class restored_after {
+ public:
+  restored_after(Value& value, bool wanted)
+      : value_(value), old_(wanted ? std::optional(value) : std::nullopt) {}
+  restored_after(const restored_after&) = delete;
+  restored_after& operator=(const restored_after&) = delete;
+  ~restored_after() {
+    if (old_) {
+      value_ = std::move(*old_);
+    }
+  }
+
+ private:
+  Value& value_;
+  std::optional<Value> old_;
+};
+
 /// Fake-quantizes a weight or a batch of activations. `gate`, if given, holds ones, and gets the
-/// factor that the gradient passes through with.
+/// factor that the gradient passes through with. With `passing`, the state is afterwards as it was.
+/// `earlier` has the parameters to use in place of the state's.
 inline void fake_quantize(shared_pruner& self, const std::string& name, bool activations,
-                          bool training, nb::handle input, nb::handle output, nb::handle gate) {
+                          bool training, nb::handle input, nb::handle output, nb::handle gate,
+                          bool passing, const any_params* earlier) {
   array_holder arrays;
   const sec::any_tensor in = arrays.view(input);
   const sec::any_tensor out = arrays.view(output);
   const auto passed = gate.is_none() ? std::nullopt : std::optional(arrays.view(gate));
   self.on(in.location(), [&](auto& ex, sec::pruner& p) {
+    auto& state = quantizer_of(ex, p, name, activations);
+    const restored_after kept(state, passing || earlier != nullptr);
+    if (earlier != nullptr) {
+      auto params = moved_to(ex, earlier->params);
+      state.visit([&](auto& one) { one.set_params(std::move(params)); });
+    }
     if (!activations) {
       training ? p.forward(ex, name, in, out) : p.evaluate(ex, name, in, out);
       return passed ? p.backward(ex, name, in, *passed, *passed) : void();
     }
-    auto& state = p.activation_qat(ex, name);
     const auto values = in.view(ex.space());
-    training ? p.forward_activations(ex, name, in, out)
+    training ? state.forward(ex, values, out.view(ex.space()))
              : state.evaluate(ex, values, out.view(ex.space()));
     if (passed) {
       state.backward(ex, values, passed->view(ex.space()), passed->view(ex.space()));
@@ -92,7 +118,8 @@ inline void dequantize(const std::string& recipe, const std::vector<std::int64_t
 
 inline void bind_quantized(nb::module_& scope) {
   scope.def("fake_quantize", fake_quantize, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-            nb::arg(), nb::arg().none());
+            nb::arg(), nb::arg().none(), nb::arg("passing") = false,
+            nb::arg("earlier") = nb::none());
   scope.def("convert", convert);
   scope.def("activation_params", activation_params);
   scope.def("dequantize", dequantize);

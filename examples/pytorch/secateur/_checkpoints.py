@@ -1,73 +1,102 @@
 """A model, its optimizer and PyTorch's random state in the library's checkpoint file."""
 
 import functools
+import itertools
 import json
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _native, _ranks
+from . import _extras, _native, _ranks
 from ._arrays import export
-from ._modules import Slot, is_dense, parameters_of, views
+from ._modules import Slot, find_slots
 from ._native import Error
-from ._recipes import to_json
+from ._optimizers import parameters_of, split_state
+from ._views import is_plain, views
 
 Device: TypeAlias = str | torch.device
 #: As saved (None), "auto", one device, or a map from saved devices to new ones.
 Placement: TypeAlias = Device | Mapping[Device, Device] | None
 
 # No module's tensor has a name that starts with a dot.
-_CPU_RANDOM, _CUDA_RANDOM = ".random.cpu", ".random.cuda"
+_CPU_RANDOM, _CUDA_RANDOM, _EXTRAS = ".random.cpu", ".random.cuda", ".extras"
 
 
 def _first_gpu(slots: Mapping[str, Slot]) -> torch.device | None:
     return next((slot.get().device for slot in slots.values() if slot.get().is_cuda), None)
 
 
-def _names_in(optimizer: Optimizer, slots: Mapping[str, Slot]) -> dict[torch.Tensor, str]:
+def _plain(slots: Mapping[str, Slot]) -> dict[str, Slot]:
+    return {name: slot for name, slot in slots.items() if is_plain(slot.get())}
+
+
+def _groups_of(optimizer: Optimizer, slots: Mapping[str, Slot]) -> list[list[str]]:
     names = {slot.get(): name for name, slot in reversed(list(slots.items()))}
     if strays := [tuple(one.shape) for one in parameters_of(optimizer) if one not in names]:
         raise Error(
             f"secateur: the optimizer has a parameter of shape {strays[0]} that the model lacks"
         )
-    return names
+    return [[names[one] for one in group["params"]] for group in optimizer.param_groups]
 
 
-def _settings_of(optimizer: Optimizer, slots: Mapping[str, Slot]) -> str:
-    """All of an optimizer that is not a tensor."""
-    names = _names_in(optimizer, slots)
-    scalars: dict[str, dict[str, object]] = {}
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            if value is None or isinstance(value, int | float | str):
-                scalars.setdefault(names[parameter], {})[key] = value
-            elif not is_dense(value):
-                raise Error(
-                    f"secateur: the optimizer's state {key!r} is neither a dense tensor nor a "
-                    "number; save its state_dict beside the pruner's"
-                )
-    groups = [
-        group | {"params": [names[one] for one in group["params"]]}
-        for group in optimizer.param_groups
-    ]
-    return to_json({"type": type(optimizer).__name__, "groups": groups, "scalars": scalars})
+def _names_by_key(state: Mapping[str, Any], groups: list[list[str]]) -> dict[object, str]:
+    """The names of the parameters that a `state_dict` numbers."""
+    keys = (group["params"] for group in state.get("param_groups", ()))
+    return dict(zip(itertools.chain(*keys), itertools.chain(*groups), strict=False))
+
+
+def _optimizer_parts(
+    optimizer: Optimizer, slots: Mapping[str, Slot]
+) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
+    """Its plain tensors by the names of their parameters, and all the rest."""
+    groups, states = _groups_of(optimizer, slots), {}
+    if consolidate := getattr(optimizer, "consolidate_state_dict", None):  # ZeRO's is spread
+        consolidate(to=0)
+        if getattr(optimizer, "rank", 0) != 0:
+            return {}, {}
+    rest = dict(optimizer.state_dict())
+    if isinstance(rest.get("state"), Mapping):
+        names, rest["state"] = _names_by_key(rest, groups), dict(rest["state"])
+        for key in rest["state"].keys() & names.keys():
+            if is_plain(slots[names[key]].get()):
+                states[names[key]], rest["state"][key] = split_state(rest["state"][key])
+    return states, {"type": type(optimizer).__name__, "groups": groups, "state_dict": rest}
+
+
+def _from_settings(text: str) -> dict[str, Any]:
+    """Version 0.1 kept an optimizer's numbers as JSON, by the names of the parameters."""
+    old, numbers = json.loads(text), itertools.count()
+    groups = [group["params"] for group in old["groups"]]
+    state = {i: old["scalars"].get(name, {}) for i, name in enumerate(itertools.chain(*groups))}
+    settings = [one | {"params": [next(numbers) for _ in one["params"]]} for one in old["groups"]]
+    rest = {"state": state, "param_groups": settings}
+    return {"type": old["type"], "groups": groups, "state_dict": rest}
 
 
 def save(
     path: str | PathLike[str],
     pruner: _native.Pruner,
-    slots: Mapping[str, Slot],
+    model: nn.Module,
     optimizer: Optimizer | None,
+    own: Mapping[str, Any],
+    among_ranks: bool,
 ) -> None:
-    text = {} if optimizer is None else {"optimizer": _settings_of(optimizer, slots)}
-    model = views(slots, [] if optimizer is None else [optimizer])
-    model.add(_CPU_RANDOM, export(torch.get_rng_state()), pinned=True)
-    if (gpu := _first_gpu(slots)) is not None:
-        model.add(_CUDA_RANDOM, export(torch.cuda.get_rng_state(gpu)), pinned=True)
-    _native.save(pruner, model, text, path)
+    """`own` is what the pruner keeps outside the library."""
+    with _ranks.together(among_ranks):
+        slots = find_slots(model)
+        states, rest = ({}, None) if optimizer is None else _optimizer_parts(optimizer, slots)
+        extras = {"model": _extras.of_model(model, slots), "optimizer": rest, **own}
+        _extras.require_fitting(extras["model"], extras["model"], path)
+        tensors = views({name: one.get() for name, one in _plain(slots).items()}, None, states)
+        tensors.add(_EXTRAS, export(_extras.encode(extras)), pinned=True)
+        tensors.add(_CPU_RANDOM, export(torch.get_rng_state()), pinned=True)
+        if (gpu := _first_gpu(slots)) is not None:
+            tensors.add(_CUDA_RANDOM, export(torch.cuda.get_rng_state(gpu)), pinned=True)
+    _native.save(pruner, tensors, {}, path)
 
 
 def _place(saved: str, placement: Placement) -> str:
@@ -83,18 +112,17 @@ class Saved:
     def __init__(
         self,
         path: str | PathLike[str],
-        slots: Mapping[str, Slot],
+        model: nn.Module,
         optimizer: Optimizer | None,
         placement: Placement,
         among_ranks: bool,
     ) -> None:
-        self.among_ranks = among_ranks
-        self.path, self.slots, self.optimizer = path, slots, optimizer
+        self.among_ranks, self.path, self.optimizer = among_ranks, path, optimizer
         file = _native.Checkpoint(path)
         self.pruner = file.load_pruner()
-        self.tensors: dict[str, torch.Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
         self.states: dict[str, dict[str, Any]] = {}
-        self.devices: dict[str, str] = {}
+        origins: dict[str, str] = {}
         for name, key, dtype, shape, device in file.entries():
             staged = torch.empty(
                 shape, dtype=getattr(torch, dtype.replace("e4m3", "e4m3fn")), device="cpu"
@@ -102,21 +130,31 @@ class Saved:
             if key is not None:
                 self.states.setdefault(name, {})[key] = staged
             else:
-                self.tensors[name] = staged
-                if name in slots:
-                    stays = among_ranks and placement is None
-                    own = str(slots[name].get().device)
-                    self.devices[name] = own if stays else _place(device, placement)
+                self.tensors[name], origins[name] = staged, device
+        self.model = self._part_that_fits(model)
+        self.all_slots = find_slots(self.model)
+        self.slots = _plain(self.all_slots)
+        self.devices = {
+            name: str(self.slots[name].get().device)
+            if among_ranks and placement is None
+            else _place(device, placement)
+            for name, device in origins.items()
+            if name in self.slots
+        }
         self._check_tensors()
-        self.optimizer_state = self._read_optimizer(file.text("optimizer"))
-        into = _native.Model()
-        for name, tensor in self.tensors.items():
-            state = {key: export(one) for key, one in self.states.get(name, {}).items()}
-            into.add(name, export(tensor), state=state)
-        file.restore(into)
+        file.restore(views(self.tensors, None, self.states))
+        self.extras = self._read_extras(file.text("optimizer"))
+        self.optimizer_state = self._read_optimizer(self.extras.get("optimizer"))
+
+    def _part_that_fits(self, model: nn.Module) -> nn.Module:
+        """The pruner may be that of the model inside PEFT's."""
+        if not hasattr(type(model), "get_base_model") or find_slots(model).keys() & self.tensors:
+            return model
+        return type(model).get_base_model(model)  # type: ignore[attr-defined,no-any-return]
 
     def _check_tensors(self) -> None:
-        if odd := sorted(self.slots.keys() ^ (self.tensors.keys() - {_CPU_RANDOM, _CUDA_RANDOM})):
+        saved_names = self.tensors.keys() - {_CPU_RANDOM, _CUDA_RANDOM, _EXTRAS}
+        if odd := sorted(self.slots.keys() ^ saved_names):
             lacking = self.path if odd[0] in self.slots else "the model"
             raise Error(f'secateur: {lacking} has no tensor "{odd[0]}"')
         for name, slot in self.slots.items():
@@ -124,32 +162,38 @@ class Saved:
             if own != saved:
                 raise Error(f'secateur: tensor "{name}" is {own} but {self.path} has {saved}')
 
-    def _read_optimizer(self, text: str | None) -> dict[str, Any]:
-        """Its `state_dict`, in which a parameter may be known by any key."""
+    def _read_extras(self, settings: str | None) -> dict[str, Any]:
+        if _EXTRAS not in self.tensors:
+            return {"model": {}, "optimizer": settings and _from_settings(settings)}
+        own = _extras.of_model(self.model, self.all_slots)
+        known = [own, self.optimizer and [self.optimizer.defaults, *self.optimizer.state.values()]]
+        extras: dict[str, Any] = _extras.decode(self.tensors[_EXTRAS], known, self.path)
+        _extras.require_fitting(own, extras["model"], self.path)
+        return extras
+
+    def _read_optimizer(self, saved: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Its `state_dict`."""
         if self.optimizer is None:
             return {}
-        saved = json.loads(text or '{"type": "none"}')
+        saved = saved or {"type": "none"}
         if saved["type"] != (own := type(self.optimizer).__name__):
             raise Error(
                 f"secateur: the optimizer is {own} but that of {self.path} is {saved['type']}"
             )
-        names = _names_in(self.optimizer, self.slots)
-        groups = [[names[one] for one in group["params"]] for group in self.optimizer.param_groups]
-        if groups != [group["params"] for group in saved["groups"]]:
+        if _groups_of(self.optimizer, self.all_slots) != saved["groups"]:
             raise Error(f"secateur: the optimizer's groups hold other parameters in {self.path}")
-        state = {
-            name: found
-            for group in groups
-            for name in group
-            if (found := self.states.get(name, {}) | saved["scalars"].get(name, {}))
-        }
-        return {"state": state, "param_groups": saved["groups"]}
+        whole: dict[str, Any] = saved["state_dict"]
+        for key, name in _names_by_key(whole, saved["groups"]).items():
+            state = whole.get("state", {}).pop(key, {}) | self.states.get(name, {})
+            if state:
+                whole["state"][key] = self.states[name] = state
+        return whole
 
-    def restore(self, model: torch.nn.Module) -> None:
+    def restore(self) -> None:
         """Parameters stay the same objects. The optimizer puts its state where they are."""
         places = {self.devices[name] for name in self.slots}
         if len(places) == 1 and places != {str(slot.get().device) for slot in self.slots.values()}:
-            model.to(places.pop())
+            self.model.to(places.pop())
         for name, slot in self.slots.items():
             if str(slot.get().device) != self.devices[name]:
                 slot.module._apply(
@@ -157,10 +201,11 @@ class Saved:
                 )  # type: ignore[no-untyped-call]
         for name, slot in self.slots.items():
             tensor = _ranks.assign(slot.get(), self.tensors[name])
-            state = self.optimizer_state.get("state", {}).get(name, {})
+            state = self.states.get(name, {})
             for key, value in state.items() if _ranks.is_sharded(tensor) else ():
-                if is_dense(value) and value.shape == tensor.shape:
+                if is_plain(value) and value.shape == tensor.shape:
                     state[key] = _ranks.assign(torch.empty_like(tensor, dtype=value.dtype), value)
+        _extras.restore_model(self.model, self.all_slots, self.extras["model"])
         if self.optimizer is not None:
             self.optimizer.load_state_dict(self.optimizer_state)
         if self.among_ranks:

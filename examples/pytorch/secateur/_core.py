@@ -3,49 +3,96 @@
 import copy
 import itertools
 import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
 
 from . import _native, _ranks
-from ._modules import Slot
+from ._arrays import export
+from ._reports import plan_of
+from ._tracking import Tracked
+from ._views import sample_of
+
+if TYPE_CHECKING:
+    from ._fake_quantize import Pass
 
 cores: "weakref.WeakValueDictionary[int, Core]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
 
 class Core:
-    """Owns the native pruner, and gives it a number that a compiled graph can hold.
+    """Owns the native pruner, and gives it a number that a compiled graph can hold."""
 
-    `slots` are those of the weights that are quantized, or whose inputs are.
-    """
+    def __init__(self, native: _native.Pruner, distributed: bool) -> None:
+        self.distributed = distributed
+        #: The weights that are quantized, or whose inputs are.
+        self.slots: dict[str, Tracked] = {}
+        #: Whether the weights are the values of their codes, so that their scales must stay.
+        self.is_rounded = False
+        self._start(native)
 
-    def __init__(self, native: _native.Pruner, slots: dict[str, Slot], distributed: bool) -> None:
-        self.native, self.slots, self.distributed = native, slots, distributed
-        self._register()
-
-    def _register(self) -> None:
+    def _start(self, native: _native.Pruner) -> None:
         self.calibrating = False
-        #: The process group that the native pruner is of, and its shards.
-        self.world: object = None
-        self.shards: dict[str, _ranks.Shard] = {}
+        #: Whether the ranks may make different numbers of optimizer steps, as under `Join`.
+        self.steps_are_uneven = False
         self.handle = next(_handles)
         cores[self.handle] = self
-
-    def __getstate__(self) -> tuple[bytes, dict[str, Slot], bool]:
-        return _native.to_bytes(self.native), self.slots, self.distributed
-
-    def __setstate__(self, state: tuple[bytes, dict[str, Slot], bool]) -> None:
-        self.native = _native.Checkpoint.from_bytes(state[0]).load_pruner()
-        _, self.slots, self.distributed = state
-        self._register()
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "Core":
-        made = memo[id(self)] = Core(self.native.copy(), {}, self.distributed)
-        made.world, made.shards = self.world, self.shards
-        made.slots = copy.deepcopy(self.slots, memo)
-        return made
+        self.replace(native)
 
     def replace(self, native: _native.Pruner) -> None:
         """With that of one process."""
-        self.native, self.world, self.shards = native, None, {}
+        self.native = native
+        #: The process group that the native pruner is of, and its shards.
+        self.world: object = None
+        self.shards: dict[str, _ranks.Shard] = {}
+        #: Another object whenever the masks change.
+        self.generation = object()
+        self.passes: dict[tuple[str, bool], list[Pass]] = {}
+        #: Among ranks, the sums of the squares of Wanda's inputs until the ranks next meet.
+        self.input_squares: dict[str, Tensor] = {}
+        self._original: weakref.ref[Core] | None = None
+        self._samples: dict[str, Tensor] = {}
+        self._is_behind = False
+        plan = plan_of(native)
+        self.quantized = {one.name for one in plan if one.quantized}
+        self.latest_ranges = {one.name for one in plan if one.quantized and one.takes_latest_range}
+        self.has_streams = any(one.quantizes_inputs for one in plan)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return _native.to_bytes(self.native), self.slots, self.distributed, self.is_rounded
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        data, self.slots, self.distributed, self.is_rounded = state
+        self._start(_native.Checkpoint.from_bytes(data).load_pruner())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Core":
+        made = memo[id(self)] = Core(self.native.copy(), self.distributed)
+        made.world, made.shards, made.is_rounded = self.world, self.shards, self.is_rounded
+        made._original = weakref.ref(self)
+        made.slots = copy.deepcopy(self.slots, memo)
+        return made
+
+    # A copy that is given its weights, as an average is, never sees the data. Its ranges would stay
+    # those of the day that it was made, so it takes the original's until it observes for itself.
+
+    def note_write(self, name: str, weight: Tensor) -> None:
+        """Moving or converting a weight does not count, nor does the first sight of it."""
+        if self._original is not None and name in self.slots and not self.shards:
+            sample = sample_of(weight.detach()).cpu()
+            before = self._samples.get(name, sample)
+            self._is_behind |= not torch.equal(before.to(sample.dtype), sample)
+            self._samples[name] = sample
+
+    def catch_up(self) -> None:
+        if self._is_behind and self._original and (original := self._original()) is not None:
+            _native.take_ranges(self.native, original.native)
+        self._is_behind = False
+
+    def go_own_way(self) -> None:
+        self._original, self.is_rounded = None, False
+
+    # Ranks
 
     def present_world(self) -> object:
         return _ranks.world() if self.distributed else None
@@ -55,7 +102,14 @@ class Core:
         self.native.distribute(parts, None if world is None else _ranks.Group())
         self.world, self.shards = world, shards
 
-    def join_ranks(self) -> None:
-        """For before a collective call: a process group may have started, or ended."""
-        if not self.shards and self.present_world() is not self.world:
+    def meet(self) -> None:
+        """For before a collective call. Ranks observe alone, since they may make different calls,
+        and here they share what they have seen."""
+        if not self.shards and self.present_world() is not self.world:  # it has started, or ended
             self.distribute(_native.Model(), {})
+        if self.world is not None and self.has_streams:
+            _native.share_ranges(self.native)
+        for name, squares in self.input_squares.items():
+            norms = squares.sqrt().nan_to_num(nan=torch.inf, posinf=torch.inf)
+            squares.zero_()
+            self.native.accumulate_inputs(name, export(norms))

@@ -12,8 +12,9 @@ from . import _layers, _native, _nni
 from ._channels import LIVE, ZERO, Ledger
 from ._following import follow
 from ._model_recipes import recipe_for
-from ._modules import describe, find_slots, unwrap
+from ._modules import find_slots, unwrap
 from ._recipes import Recipe, normal_form, to_json
+from ._roles import describe
 from ._tracing import Example, traces
 
 

@@ -9,9 +9,10 @@ from . import _nni, _ranks
 from ._masks import Mask
 from ._modules import Slot
 from ._native import Error
+from ._tracking import Tracked
 
 
-def exported(masks: Mapping[str, Mask], slots: Mapping[str, Slot], form: str) -> dict[str, Any]:
+def exported(masks: Mapping[str, Mask], slots: Mapping[str, Tracked], form: str) -> dict[str, Any]:
     if form not in ("nni", "torch"):
         raise Error(f"secateur: the form is {form!r}, not 'nni' or 'torch'")
     result: dict[str, Any] = {}
@@ -27,11 +28,16 @@ def exported(masks: Mapping[str, Mask], slots: Mapping[str, Slot], form: str) ->
 
 
 def imported(
-    masks: Mapping[str, Any], slots: Mapping[str, Slot], masked: Container[str]
+    masks: Mapping[str, Any],
+    slots: Mapping[str, Slot],
+    masked: Container[str],
+    aliases: Mapping[str, str],
 ) -> dict[str, Mask]:
-    """Those of the tensors that are `masked`. The others may prune nothing."""
+    """Those of the tensors that are `masked`. The others may prune nothing. `aliases` lead from
+    the names of computed or moved weights to those of their slots."""
     chosen = {}
-    for name, flags in _nni.flatten_masks(masks).items():
+    for given, flags in _nni.flatten_masks(masks).items():
+        name = given if given in slots else aliases.get(given, given)
         if name not in slots:
             if f"{name}_mask" in slots:  # a buffer of the model's own
                 continue

@@ -1,14 +1,30 @@
 """A recipe, or NNI's list, as it applies to one `nn.Module`."""
 
-import warnings
+import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from . import _nni
-from ._modules import find_slots, is_ingredient
+from . import _native, _nni
+from ._computed import computed_from
+from ._modules import Slot, find_slots
+from ._native import Error
 from ._recipes import Recipe, normal_form
+from ._reports import Planned
+from ._roles import roles_of
+from ._views import is_plain, not_plain
+
+
+def _with_sources(globs: list[str], sources: Mapping[str, str], stored: Sequence[str]) -> list[str]:
+    """A computed weight answers to its own name, though the `state_dict` has only its source."""
+    names = []
+    for glob in globs:
+        weights = [glob] if glob in sources else fnmatch.filter(sources, glob)
+        if not weights or fnmatch.filter(stored, glob):
+            names.append(glob)
+        names += [sources[one] for one in weights if not fnmatch.fnmatchcase(sources[one], glob)]
+    return list(dict.fromkeys(names))
 
 
 def recipe_for(
@@ -17,7 +33,7 @@ def recipe_for(
     by: str | None = None,
     schedule: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The recipe in full. A last rule excludes what looks like a weight and is none."""
+    """The recipe in full, with the names of the `state_dict`."""
     if isinstance(recipe, Sequence) and not isinstance(recipe, str):
         recipe = _nni.recipe_from(model, recipe)
     full = normal_form(recipe)
@@ -26,20 +42,61 @@ def recipe_for(
             rule["by"] = by
     if schedule is not None:
         full["schedule"] = schedule
-    slots = find_slots(model).items()
-    named = {name for rule in full["rules"] for name in rule.get("names", ())}
-    parts = [name for name, slot in slots if is_ingredient(slot) and name not in named]
-    if parts:
-        warnings.warn(
-            f"secateur: a weight is computed from {parts[0]}, so rules pass over it and its like "
-            "unless they give its full name",
-            stacklevel=3,
-        )
-    buffers = [
-        name
-        for name, slot in slots
-        if slot.attribute in slot.module._buffers and slot.get().ndim > 1
-    ]
-    if others := [name for name in buffers + parts if name not in named]:
-        full["rules"].append({"names": others, "exclude": True})
+    slots = find_slots(model)
+    found = (computed_from(slot) for slot in slots.values())
+    if sources := {one.weight.name: one.source.name for one in found if one is not None}:
+        for entry in (*full["rules"], *full.get("couplings", ()), *full.get("layers", ())):
+            if "names" in entry:
+                entry["names"] = _with_sources(entry["names"], sources, list(slots))
     return normal_form(full)
+
+
+def _minds_axes(rule: Mapping[str, Any]) -> bool:
+    by_elements = rule.get("by") in ("level", "taylor") and rule.get("unit", "element") == "element"
+    return not by_elements or any(key in rule for key in ("per_row", "pattern", "quantize"))
+
+
+def require_workable(
+    slots: Mapping[str, Slot], described: _native.Model, recipe: Mapping[str, Any], text: str
+) -> None:
+    """Refuses what the recipe selects and cannot be done to a module."""
+    roles = None
+    stated = [glob for entry in recipe.get("layers", ()) for glob in entry.get("names", "*")]
+    for one in (Planned(*fields) for fields in _native.plan_for(described, text)):
+        if one.rule is None or not (one.masked or one.quantized):
+            continue
+        slot, rule = slots[one.name], recipe["rules"][one.rule]
+        if not is_plain(slot.get()):
+            raise Error(f"{not_plain(one.name, slot.get())}; exclude it")
+        computed = computed_from(slot)
+        is_named = one.name in rule.get("names", ())
+        if one.masked and computed and not computed.keeps_zeros and not is_named:
+            raise Error(
+                f'secateur: a parametrization computes "{computed.weight.name}", which would not '
+                "keep the zeros; remove that, or exclude the weight"
+            )
+        if one.kind.name.startswith("stacked") and _minds_axes(rule):
+            roles = roles or roles_of(slots)
+            if roles[one.name].is_unsure and not any(
+                fnmatch.fnmatchcase(one.name, glob) for glob in stated
+            ):
+                raise Error(
+                    f'secateur: nothing tells the inputs of "{one.name}" from its outputs; in the '
+                    "recipe's layers, give it the kind stacked_linear or stacked_transposed_linear"
+                )
+
+
+def is_same_recipe(saved: Mapping[str, Any], own: Mapping[str, Any], version: int) -> bool:
+    """Version 1 spelled out the default axis of rows, and ended by excluding what is no weight."""
+    if version > 1:
+        return saved == own
+    rules, last = saved["rules"], saved["rules"][-1]
+    if len(rules) == len(own["rules"]) + 1 and last.get("exclude"):
+        rules = rules[:-1]
+
+    def essence(rule: Mapping[str, Any]) -> dict[str, Any]:
+        """Which tensors and units it takes is in the saved plan, and that goes on."""
+        return {key: value for key, value in rule.items() if key not in ("axis", "names", "unit")}
+
+    alike = [*map(essence, rules)] == [*map(essence, own["rules"])]
+    return alike and saved.get("schedule") == own.get("schedule")

@@ -1,24 +1,25 @@
-"""An `nn.Module` as the library's named tensors."""
+"""The names and places of the tensors in an `nn.Module`."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeGuard, cast
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, cast
 
 import torch
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
 from . import _native
-from ._arrays import export
-from ._native import Kind
-from ._ranks import local, shard_of
+
+#: The children under which torch.compile, activation checkpointing and FSDP keep what they wrap.
+WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Names are the same whether or not a module is compiled, or wrapped for parallelism."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod", model._modules.get("_checkpoint_wrapped_module"))
-    return model if inner is None else unwrap(inner)
+    children = model._modules
+    if len(children) == 1 and (key := next(iter(children))) in WRAPPED:
+        return unwrap(cast(nn.Module, children[key]))
+    return model
 
 
 def descend(module: nn.Module, path: Iterable[str]) -> nn.Module | None:
@@ -62,8 +63,12 @@ class Slot(NamedTuple):
 
     def get(self) -> torch.Tensor:
         if (found := self.find()) is None:
-            raise _native.Error(f'secateur: the model no longer has the tensor "{self.name}"')
+            raise lost(self.name)
         return found
+
+
+def lost(name: str) -> _native.Error:
+    return _native.Error(f'secateur: the model no longer has the tensor "{name}"')
 
 
 def modules_of(
@@ -76,92 +81,12 @@ def modules_of(
             yield from modules_of(unwrap(child), (*path, key))
 
 
-def _is_plain(buffer: torch.Tensor) -> bool:
-    expanded = is_dense(buffer) and any(
-        step == 0 and extent > 1 for step, extent in zip(buffer.stride(), buffer.shape, strict=True)
-    )
-    return is_dense(buffer) and not expanded and buffer.ndim <= 8 and buffer.element_size() <= 8
-
-
 def find_slots(model: nn.Module) -> dict[str, Slot]:
-    """The parameters, and those buffers of the `state_dict` that a view can write to."""
+    """The parameters and buffers of the `state_dict`."""
     slots = [
         Slot(model, path, name)
         for path, module in modules_of(model)
         for name, tensor in (module._parameters | module._buffers).items()
-        if tensor is not None
-        and name not in module._non_persistent_buffers_set
-        and (name in module._parameters or _is_plain(tensor))
+        if tensor is not None and name not in module._non_persistent_buffers_set
     ]
     return {slot.name: slot for slot in slots}
-
-
-def is_ingredient(slot: Slot) -> bool:
-    """Whether a weight is computed from it, as under weight_norm or torch.nn.utils.prune."""
-    stem, _, ending = slot.attribute.rpartition("_")
-    return "parametrizations" in slot.path or (
-        ending in ("g", "v", "orig") and isinstance(slot.module.__dict__.get(stem), torch.Tensor)
-    )
-
-
-def _layer(name: str, slot: Slot) -> tuple[Kind, int, str]:
-    """The kind, the groups, and the name of the bias."""
-    module, attribute = slot.module, slot.attribute
-    kind, groups = Kind.other, 1
-    if isinstance(module, nn.MultiheadAttention) and attribute.endswith("proj_weight"):
-        kind = Kind.linear
-    elif attribute != "weight":
-        pass
-    elif isinstance(module, nn.Linear):
-        kind = Kind.linear
-    elif isinstance(module, _ConvNd):
-        kind = Kind.transposed_convolution if module.transposed else Kind.convolution
-        groups = module.groups
-    elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        kind = Kind.embedding
-    elif type_name(module) == "Conv1D":  # GPT-2's linear layer, stored as [in, out]
-        kind = Kind.transposed_linear
-    bias = attribute.replace("weight", "bias")
-    has_bias = bias != attribute and module._parameters.get(bias) is not None
-    return kind, groups, name.removesuffix(attribute) + bias if has_bias else ""
-
-
-def is_dense(value: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided
-
-
-def describe(slots: Mapping[str, Slot]) -> _native.Model:
-    """With all that a recipe may ask about."""
-    model = _native.Model()
-    for name, slot in slots.items():
-        tensor = slot.get()
-        model.add(name, export(local(tensor)), *_layer(name, slot), shard=shard_of(name, tensor))
-    return model
-
-
-def views(
-    slots: Mapping[str, Slot],
-    optimizers: Iterable[torch.optim.Optimizer] = (),
-    gradients: bool = False,
-) -> _native.Model:
-    """With the state of the optimizers, of which the later win, and the dense gradients."""
-    states = [optimizer.state for optimizer in optimizers]
-    model = _native.Model()
-    for name, slot in slots.items():
-        tensor = slot.get()
-        own: dict[str, Any] = {}
-        for state in states:
-            own = state.get(tensor) or own
-        gradient = tensor.grad if gradients and tensor.is_leaf else None
-        model.add(
-            name,
-            export(local(tensor)),
-            gradient=export(local(gradient)) if is_dense(gradient) else None,
-            state={key: export(local(value)) for key, value in own.items() if is_dense(value)},
-            shard=shard_of(name, tensor),
-        )
-    return model
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])

@@ -1,37 +1,66 @@
 """The library's pruner, at work on an `nn.Module`."""
 
 import contextlib
+import functools
 import json
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _checkpoints, _live, _mask_forms, _native, _nni, _qat, _ranks, _wanda
-from ._arrays import export
+from . import (
+    _checkpoints,
+    _extras,
+    _flat,
+    _live,
+    _loss_scale,
+    _mask_forms,
+    _native,
+    _nni,
+    _qat,
+    _ranks,
+    _rewinding,
+    _wanda,
+)
 from ._core import Core
+from ._holding import Holder
 from ._masks import Mask
-from ._model_recipes import recipe_for
-from ._modules import Slot, describe, find_slots, parameters_of, unwrap, views
+from ._model_recipes import is_same_recipe, recipe_for, require_workable
+from ._modules import Slot, find_slots, lost, unwrap
 from ._native import Error
+from ._optimizers import elementwise_state, inner_of, parameters_of
 from ._quantized import Quantized, QuantParams, convert_all, params_from
 from ._recipes import Recipe, to_json
 from ._reports import RoundReport, plan_of
+from ._rewinding import Scheduler
+from ._roles import describe
+from ._tracking import Tracked
+from ._views import gradients_of, is_plain, views
 
-_ATTACHED = "_secateur_pruners"
+ReportT = TypeVar("ReportT", bound=RoundReport | None)
+
+
+def _after_loading(model: nn.Module, keys: object) -> None:
+    for pruner in _live.attached_to(model):
+        pruner._holder.after_loading()
+
+
+def _when_built(module: nn.Module, then: Callable[[], None], state: object) -> None:
+    del module.__dict__["__setstate__"]
+    module.__setstate__(state)  # type: ignore[no-untyped-call]
+    then()
 
 
 class Pruner:
     """Carries out a recipe on a model, which keeps its parameter objects and `state_dict` keys.
 
     The pruner lives on the model until `remove`, and is copied and pickled with it. It keeps pruned
-    weights and their optimizer state at zero through every step of any optimizer, and its state
-    follows the weights from device to device.
+    weights at zero whoever writes them, and follows them from device to device and into wrappers.
     """
 
     def __init__(
@@ -51,28 +80,35 @@ class Pruner:
         Whenever torch.distributed has several ranks, they prune together, and each must make the
         same calls; `distributed=False` leaves this pruner alone.
         """
+        _flat.note(model.modules())
         model = unwrap(model)
         world = _ranks.world() if distributed else None
         with _ranks.together(world is not None):
+            _flat.require_whole(model)
             _ranks.reshard(model)
-            text = to_json(recipe_for(model, recipe, by, schedule))
-            tensors = describe(find_slots(model))
+            full, slots = recipe_for(model, recipe, by, schedule), find_slots(model)
+            tensors, text = describe(slots), to_json(full)
+            require_workable(slots, tensors, full, text)
         native = _native.Pruner.make(tensors, text, None if world is None else _ranks.Group())
-        self._attach(model, native, distributed)
-        self._core.world, self._core.shards = world, self._shards()
+        self._attach(model, Core(native, distributed), slots)
+        found = {name: _ranks.shard_of(name, one.get()) for name, one in self._worked_on.items()}
+        self._core.world = world
+        self._core.shards = {name: shard for name, shard in found.items() if shard is not None}
+        self._start()
 
     def _attach(
-        self, model: nn.Module, native: _native.Pruner, distributed: bool, replace: bool = False
+        self, model: nn.Module, core: Core, slots: Mapping[str, Slot], replace: bool = False
     ) -> None:
-        plan, slots = plan_of(native), find_slots(model)
-        weights = [(slots[one.name], one.owner) for one in plan if one.quantized]
-        inputs = [slots[one.name] for one in plan if one.quantizes_inputs]
-        quantized = {slot.name: slot for slot in (*(slot for slot, _ in weights), *inputs)}
-        self.model = model
-        self._masked = {one.name: slots[one.name] for one in plan if one.masked}
-        self._worked_on = self._masked | quantized
-        self._by_gradient = [one.name for one in plan if one.by_gradient and one.masked]
-        self._core = Core(native, quantized, distributed)
+        """`slots` are by the names of the plan. It changes nothing if it fails."""
+        self.model, self._core = model, core
+        #: What a rewind point has that is no plain tensor.
+        self._point: dict[str, Any] | None = None
+        plan = plan_of(core.native)
+        self._known = {
+            one.name: Tracked(one.name, slots[one.name]) for one in plan if one.name in slots
+        }
+        self._read_plan()
+        self._holder.require_fitting_adapters()
         for other in _live.pruners():
             masks, scales = self._overlap(other)
             if replace and (masks or scales):
@@ -85,47 +121,75 @@ class Pruner:
                     "Pruner.of(model) has it, and its remove() ends that",
                     stacklevel=3,
                 )
-        self._hooks = _qat.Hooks(self._core, weights, inputs)
-        model.__dict__[_ATTACHED] = (*Pruner.of(model), self)
-        self._start()
+        model.__dict__[_live.ATTACHED] = (*_live.attached_to(model), self)
+        self._loading = model.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
+
+    def _read_plan(self) -> None:
+        plan, known = plan_of(self._engine), self._known
+        used = [one for one in plan if one.masked or one.quantized or one.quantizes_inputs]
+        if missing := [one.name for one in used if one.name not in known]:
+            raise lost(missing[0])
+        weights = {one.name: one.owner for one in plan if one.quantized}
+        inputs = [one.name for one in plan if one.quantizes_inputs]
+        self._core.slots = {name: known[name] for name in (*weights, *inputs)}
+        self._masked = {one.name: known[one.name] for one in plan if one.masked}
+        self._worked_on = self._masked | self._core.slots
+        self._by_gradient = [one.name for one in plan if one.by_gradient]
+        self._training = _qat.Training(self._core, weights, inputs)
+        self._holder = Holder(self.model, self._core, self._worked_on, self._masked)
 
     def _overlap(self, other: "Pruner") -> tuple[list[str], list[str]]:
         """The names of the tensors that both mask, and of those that both quantize."""
 
-        def common(own: Mapping[str, Slot], theirs: Mapping[str, Slot]) -> list[str]:
-            taken = {slot.find() for slot in theirs.values()}
-            return [name for name, slot in own.items() if slot.get() in taken]
+        def common(own: Mapping[str, Tracked], theirs: Mapping[str, Tracked]) -> list[str]:
+            taken = {one.find() for one in theirs.values()}
+            return [name for name, one in own.items() if one.get() in taken]
 
         return common(self._masked, other._masked), common(self._core.slots, other._core.slots)
 
     def _start(self) -> None:
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         _live.add(self)
+        self._training.install()
+        self._holder.follow(is_strict=False)
+        self._holder.check()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {key: value for key, value in self.__dict__.items() if key != "_optimizers"}
-        return state | {"_is_live": self in _live.pruners()}
+        own = {k: v for k, v in self.__dict__.items() if k not in ("_optimizers", "_holder")}
+        return own | {"_is_live": self in _live.pruners()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_live = state.pop("_is_live")
         self.__dict__ |= state
-        self._start()
+        self._holder = Holder(self.model, self._core, self._worked_on, self._masked)
+        self._holder.is_watching, self._optimizers = is_live, weakref.WeakKeyDictionary()
         if not is_live:
-            _live.discard(self)
+            return
+        _live.add(self)
+        if self.model.__dict__:  # its layers may not be whole yet, so they wait for the next call
+            self._holder.follow_if_built()
+        else:  # the pruner is a part of the model that is being copied
+            then = functools.partial(_live.follow_copies, self.model)
+            self.model.__dict__["__setstate__"] = functools.partial(_when_built, self.model, then)
 
     @staticmethod
     def of(model: nn.Module) -> tuple["Pruner", ...]:
-        """The pruners that live on a model, such as a copy or one that was unpickled."""
-        return tuple(unwrap(model).__dict__.get(_ATTACHED, ()))
+        """The pruners that live on a model, such as a copy or one that was unpickled, or on the
+        model that PEFT has wrapped in it."""
+        model = unwrap(model)
+        inner = getattr(type(model), "get_base_model", None)
+        return _live.attached_to(model) + (_live.attached_to(inner(model)) if inner else ())
 
     def remove(self) -> None:
         """Leaves a plain model, whose weights keep their zeros until they are trained."""
-        self._hooks.remove()
+        self._holder.close()
+        self._training.remove()
+        self._loading.remove()
         _live.discard(self)
-        others = tuple(one for one in Pruner.of(self.model) if one is not self)
-        self.model.__dict__.pop(_ATTACHED, None)
+        others = tuple(one for one in _live.attached_to(self.model) if one is not self)
+        self.model.__dict__.pop(_live.ATTACHED, None)
         if others:
-            self.model.__dict__[_ATTACHED] = others
+            self.model.__dict__[_live.ATTACHED] = others
 
     @property
     def _engine(self) -> _native.Pruner:
@@ -153,115 +217,184 @@ class Pruner:
     def has_rewind_point(self) -> bool:
         return self._engine.rewind_state() is not None
 
+    # What PyTorch's events call
+
+    def _is_trained_by(self, optimizer: Optimizer) -> bool:
+        trained, own = set(parameters_of(optimizer)), self._worked_on.values()
+        if any(one.find() in trained for one in own):
+            return True
+        pieces = _flat.pieces()
+        found = (pieces.get((one.find_layer(), one.attribute)) for one in (own if pieces else ()))
+        return any(one is not None and one.parameter in trained for one in found)
+
+    def _note(self, optimizer: Optimizer | None) -> None:
+        while optimizer is not None:
+            if optimizer not in self._optimizers and self._point is not None:
+                _rewinding.note(self._point, optimizer, self._slots())
+            self._optimizers.pop(optimizer, None)
+            self._optimizers[optimizer] = None
+            optimizer = inner_of(optimizer)
+
+    def _after_step(self, optimizer: Optimizer, is_outermost: bool) -> None:
+        core, holder = self._core, self._holder
+        if optimizer not in self._optimizers:  # it may step copies, and write them back
+            holder.follow(is_strict=False)
+            holder.check()
+        elif self._masked and not holder.mask_pieces(optimizer, True):
+            holder.apply([optimizer], gradients=False)
+        if not core.slots or not is_outermost:
+            return
+        if optimizer in self._optimizers or not set(parameters_of(optimizer)).isdisjoint(
+            self.model.parameters()
+        ):
+            core.passes.clear()
+            if core.has_streams and not core.steps_are_uneven:
+                core.meet()
+
+    def _lead(self, average: nn.Module, position: int) -> None:
+        """Gives that copy of the model this pruner's state, and first a pruner if it has none."""
+        if self._core.shards:
+            return
+        if position >= len(found := _live.attached_to(average)):
+            slots = {name: one._replace(root=average) for name, one in self._places().items()}
+            if any(one.find() is None for one in slots.values()):
+                return  # it is a copy of the model as that was before it was built
+            made = Pruner.__new__(Pruner)
+            made._attach(average, Core(self._engine.copy(), False), slots)
+            made._start()
+            found = (*found, made)
+        follower = found[position]
+        if follower._known.keys() != self._known.keys():
+            return
+        if follower._core.generation is self._core.generation:
+            _native.take_ranges(follower._engine, self._engine)
+        else:
+            follower._core.replace(self._engine.copy())
+            follower._holder.masks_changed()
+            follower._holder.apply((), gradients=False)
+            follower._core.generation = self._core.generation
+
     # Pruning
 
-    def _shards(self) -> dict[str, _ranks.Shard]:
-        found = {name: _ranks.shard_of(name, slot.get()) for name, slot in self._worked_on.items()}
-        return {name: shard for name, shard in found.items() if shard is not None}
+    def _places(self) -> dict[str, Slot]:
+        """Where the tensors of the plan are by now."""
+        return {name: one.slot() for name, one in self._known.items() if one.find() is not None}
 
-    def _current(self, collective: bool = False) -> _native.Pruner:
-        """The native pruner, cut as the parameters are by now."""
-        _ranks.reshard(self.model)
-        if (shards := self._shards()) != self._core.shards:
-            self._core.distribute(describe(find_slots(self.model)), shards)
-        elif collective:
-            self._core.join_ranks()
-        return self._engine
-
-    def _views(self) -> _native.Model:
-        return views(self._worked_on, self._optimizers, True)
+    def _slots(self) -> dict[str, Slot]:
+        """All of the model's tensors. Those of the plan have their names in that."""
+        known = self._places()
+        taken = {slot.name for slot in known.values()}
+        newer = {name: one for name, one in find_slots(self.model).items() if name not in taken}
+        return known | {f"+{name}" if name in known else name: one for name, one in newer.items()}
 
     def _follow(self) -> None:
         """Any call brings the state to the weights, and this one has nothing else to do."""
-        self._current().apply_to_gradients(views(self._worked_on))
+        tensors = self._holder.current()
+        self._engine.apply_to_gradients(views(tensors))
 
     def is_same_on_all_ranks(self) -> bool:
         """Whether the ranks are at one step, with the same masks and scales. One small exchange."""
-        return self._current(True).is_same_on_all_ranks()
+        self._holder.current(True)
+        return self._engine.is_same_on_all_ranks()
 
-    @staticmethod
-    def _written(slots: Mapping[str, Slot]) -> None:
-        torch.autograd.graph.increment_version([slot.get() for slot in slots.values()])
+    def _written(self, tensors: Mapping[str, Tensor]) -> None:
+        torch.autograd.graph.increment_version([tensors[name] for name in self._masked])
         torch.clear_autocast_cache()
+        self._holder.settle()
+
+    def _round(self, call: Callable[[_native.Model], ReportT], applies: bool) -> ReportT:
+        """It ranks the weights that the layers use, which may be computed from the stored ones."""
+        tensors = self._holder.current(True)
+        self._holder.check()
+        effective = self._holder.effective()
+        states = elementwise_state(self._optimizers, tensors)
+        report = call(views(tensors | effective, self._holder.gradients(tensors), states))
+        self._holder.masks_changed()
+        if applies and not effective and not self._holder.has_computed:
+            self._written(tensors)
+        else:
+            self.apply()
+        return report
 
     def step(self) -> RoundReport | None:
         """Counts a step of the schedule, prunes if a round falls on it, and applies the masks."""
-        report = self._current(True).step(self._views())
-        self._written(self._masked)
-        return report
+        if self._engine.is_round_due():
+            return self._round(lambda model: self._engine.step(model), True)
+        tensors = self._holder.current()
+        states = elementwise_state(self._optimizers, tensors)
+        with self._holder.rescaling(self._masked):
+            self._engine.step(views(tensors, gradients_of(tensors), states))
+        self._written(tensors)
+        return None
 
     def next_round(self) -> RoundReport:
         """Skips to the schedule's next round, and prunes. With no schedule that is the only one."""
-        report = self._current(True).next_round(self._views())
-        self._written(self._masked)
-        return report
+        return self._round(lambda model: self._engine.next_round(model), True)
 
     def tighten(self, fraction: float = 1) -> RoundReport:
         """Prunes to this fraction of every target, for a schedule of your own."""
-        report = self._current(True).tighten(self._views(), fraction)
-        self.apply()
-        return report
+        return self._round(lambda model: self._engine.tighten(model, fraction), False)
 
     def apply(self) -> None:
         """Masks weights, gradients and optimizer state. Optimizer steps do this by themselves."""
-        self._current().apply(self._views())
-        self._written(self._masked)
+        if not self._holder.mask_pieces(None, True):
+            self._written(self._holder.apply(self._optimizers, gradients=True))
 
     def apply_to_gradients(self) -> None:
         """For before gradients are clipped. Optimizer steps do this by themselves."""
-        self._current().apply_to_gradients(views(self._worked_on, (), True))
+        self._holder.apply_to_gradients()
 
     def accumulate(self) -> None:
-        """Adds the gradients as they stand to the next round's Taylor scores."""
-        if self._by_gradient:
-            self._current(True).accumulate(views(self._worked_on, (), True))
-
-    def _is_trained_by(self, optimizer: Optimizer) -> bool:
-        trained = set(parameters_of(optimizer))
-        slots = self._worked_on.values()
-        return any(slot.find() in trained for slot in slots)
-
-    def _note(self, optimizer: Optimizer | None) -> None:
-        if optimizer is not None:
-            self._optimizers.pop(optimizer, None)
-            self._optimizers[optimizer] = None
+        """Adds the gradients to the next round's Taylor scores. If a `GradScaler` has scaled them
+        they count as unscaled, and not at all if they have overflowed."""
+        if not self._by_gradient:
+            return
+        tensors = self._holder.current(True)
+        gradients = _loss_scale.unscaled(self._holder.gradients(tensors), self._optimizers)
+        if gradients is not None:
+            self._engine.accumulate(views(tensors | self._holder.effective(), gradients))
 
     # Lottery tickets
 
     def set_rewind_point(
-        self, optimizer: Optimizer | None = None, *, on_host: bool = False
+        self,
+        optimizer: Optimizer | None = None,
+        *,
+        schedulers: Sequence[Scheduler] = (),
+        on_host: bool = False,
     ) -> None:
-        """Copies the parameters, buffers, optimizer state and QAT state as they are now.
+        """Copies the model's state, that of the optimizers with their learning rates, that of the
+        schedulers and the QAT state as they are now.
 
         An optimizer need not be given if it has stepped since the pruner was made.
         """
         self._note(optimizer)
-        engine = self._current(True)
+        self._holder.current(True)
+        self._holder.check()
         if self._core.world is not None:  # as wrapping the model would, perhaps only later
             for parameter in self.model.parameters():
-                if not _ranks.is_sharded(parameter):
+                if is_plain(parameter) and not _ranks.is_sharded(parameter):
                     _ranks.take_first(parameter)
-        engine.set_rewind_point(views(find_slots(self.model), self._optimizers), on_host)
+        own = self._holder, self._slots(), self._optimizers
+        self._point = _rewinding.take(*own, schedulers, on_host)
 
-    def rewind(self, optimizer: Optimizer | None = None, *, seed: int | None = None) -> None:
+    def rewind(
+        self,
+        optimizer: Optimizer | None = None,
+        *,
+        schedulers: Sequence[Scheduler] = (),
+        seed: int | None = None,
+    ) -> None:
         """Restores that copy under today's masks. Optimizer state that is newer is dropped.
 
         With a seed it is the lottery's control: the weights that have a budget are drawn at random
         from their saved values.
         """
         self._note(optimizer)
-        self._current()
-        slots = find_slots(self.model)
-        model = views(slots, self._optimizers)
-        if seed is None:
-            self._engine.rewind(model)
-        else:
-            self._engine.reinitialize(model, seed)
-        had_state = set(self._engine.rewind_state() or ())
-        for name in slots.keys() - had_state:
-            for one in self._optimizers:
-                one.state.pop(slots[name].get(), None)
-        self._written(slots)
+        tensors = self._holder.current()
+        own = self._holder, self._slots(), self._optimizers
+        _rewinding.restore(self._point, *own, schedulers, seed)
+        self._written(tensors)
 
     # Masks
 
@@ -278,10 +411,12 @@ class Pruner:
     def import_masks(self, masks: Mapping[str, Any]) -> None:
         """Replaces masks with those of either exported form, and applies them. Axes of length 1
         are broadcast. A mask that prunes anything needs a parameter that the recipe masks."""
-        self._current()
-        chosen = _mask_forms.imported(masks, find_slots(self.model), self._masked)
-        for name, mask in chosen.items():
+        self._holder.current()
+        slots = self._slots()
+        others = {one.place.name: name for name, one in self._masked.items()}
+        for name, mask in _mask_forms.imported(masks, slots, self._masked, others).items():
             self._engine.set_mask(name, mask._bits)
+        self._holder.masks_changed()
         self.apply()
 
     # Quantization-aware training
@@ -297,41 +432,63 @@ class Pruner:
     def calibrating(self) -> Iterator[None]:
         """Within it, ranges move in evaluation mode too, and the layers that Wanda ranks add their
         inputs to the norms of the next round."""
-        names = [one.name for one in plan_of(self._engine) if one.by_inputs and one.masked]
-        slots = [] if self._core.calibrating else [self._masked[name] for name in names]
-        if slots:
-            self._current(True)
-        before, self._core.calibrating = self._core.calibrating, True
+        if self._core.calibrating:
+            yield
+            return
+        ranked = [(one, self._masked[one.name]) for one in plan_of(self._engine) if one.by_inputs]
+        if ranked:
+            self._holder.current(True)
+        self._core.calibrating = True
         try:
-            with _wanda.watching(self._core, slots):
+            with _wanda.watching(self._core, ranked):
                 yield
         finally:
-            self._core.calibrating = before
+            self._core.calibrating = False
 
     def activation_params(self) -> dict[str, QuantParams]:
         """Those of each layer that has observed any input, by the name of its weight."""
+        self._holder.check()
+        self._core.catch_up()
         streams = [one.name for one in plan_of(self._engine) if one.quantizes_inputs]
         found = {name: _native.activation_params(self._engine, name) for name in streams}
         return {name: params_from(one) for name, one in found.items() if one is not None}
 
+    def _convert(self, engine: _native.Pruner) -> dict[str, Quantized]:
+        tensors = self._holder.current()
+        self._holder.check()
+        self._core.catch_up()
+        tensors |= self._holder.effective(self._core.quantized)
+        weights = {
+            name: _ranks.whole(one) if name in self._core.slots else _ranks.local(one)
+            for name, one in tensors.items()
+        }
+        if not self._core.is_rounded:
+            latest = {self._training.weights[name] for name in self._core.latest_ranges}
+            _native.observe_weights(engine, views({name: weights[name] for name in latest}))
+        return convert_all(engine, views(weights))
+
     def convert(self) -> dict[str, Quantized]:
         """The codes of the weights that evaluation sees. Training can go on unchanged."""
-        engine, model = self._current(), _native.Model()
-        for name, slot in self._worked_on.items():
-            weight = (
-                _ranks.whole(slot.get()) if name in self._core.slots else _ranks.local(slot.get())
-            )
-            model.add(name, export(weight))
-        return convert_all(engine, model)
+        return self._convert(self._engine.copy())
 
     def round_weights(self) -> None:
         """Writes the values of those codes into the parameters. After `remove`, the plain model
         then has the quantized weights, and can be exported."""
-        for name, packed in self.convert().items():
-            weight = self._core.slots[name].get()
-            _ranks.assign(weight, packed.dequantize(_ranks.local(weight).new_empty(packed.shape)))
+        self._holder.require_assignable(self._core.quantized)
+        for name, packed in self._convert(self._engine).items():
+            weight = _ranks.local(self._core.slots[name].get())
+            self._holder.assign(name, packed.dequantize(weight.new_empty(packed.shape)))
+        self._core.is_rounded = True
 
     # Saving
+
+    def _own_extras(self) -> dict[str, Any]:
+        if self._point is not None and self._point["is_one_ranks"]:
+            raise Error(
+                "secateur: the rewind point has state that ZeRO spreads over the ranks, which "
+                "cannot be saved; set it before the first step"
+            )
+        return {"rewind": self._point}
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """All of the pruner's state, as the bytes of a checkpoint with no model.
@@ -340,28 +497,57 @@ class Pruner:
         """
         whole = self._engine.gathered() if self._core.shards else self._engine
         data = bytearray(b"\0" if whole is None else _native.to_bytes(whole))
-        return {"checkpoint": torch.frombuffer(data, dtype=torch.uint8)}
+        state = {"checkpoint": torch.frombuffer(data, dtype=torch.uint8)}
+        return (
+            state if self._point is None else state | {"extras": _extras.encode(self._own_extras())}
+        )
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
-        """Continues from the state of a pruner with the same recipe and a model of the same shapes.
-        It does not change the weights. With shards it is collective, and takes rank 0's state."""
+        """Continues from the state of a pruner with the same recipe and a model of the same shapes,
+        and masks the weights. With shards it is collective, and takes rank 0's state."""
         data = state["checkpoint"].cpu().numpy().tobytes()
         if self._core.shards:
             data = _ranks.bytes_of_first(data)
         native = _native.Checkpoint.from_bytes(data).load_pruner()
-        if json.loads(native.recipe()) != self.recipe:
+        if not is_same_recipe(json.loads(native.recipe()), self.recipe, native.recipe_version()):
             raise Error("secateur: the saved pruner has another recipe or schedule than this one")
         own, saved = (
-            {entry.name: entry for entry in plan_of(one)} for one in (self._engine, native)
+            {e.name: (e.owner, e.shape) for e in plan_of(one)} for one in (self._engine, native)
         )
-        if odd := [name for name in own | saved if own.get(name) != saved.get(name)]:
-            raise Error(f'secateur: the saved pruner\'s model differs from this one in "{odd[0]}"')
+        places = self._places()
+        for name in own | saved:
+            is_known = name in saved or name not in places or is_plain(places[name].get())
+            if is_known and own.get(name) != saved.get(name):
+                raise Error(
+                    f'secateur: the saved pruner\'s model differs from this one in "{name}"'
+                )
+        extras = {}
+        if "extras" in state:
+            known = _extras.of_model(self.model, find_slots(self.model))
+            extras = _extras.decode(state["extras"], known, "the saved pruner")
+        is_live = self._holder.is_watching
+        self._holder.close()
+        self._training.remove()
         self._core.replace(native)
+        self._point = extras.get("rewind")
+        self._read_plan()
+        self._holder.is_watching = is_live
+        if is_live:
+            self._training.install()
+            self._holder.follow(is_strict=False)
 
     def save(self, path: str | PathLike[str], optimizer: Optimizer | None = None) -> None:
-        """Writes one safetensors file, atomically: the pruner, the model, the optimizer and
-        PyTorch's random state. Among ranks it is collective, and rank 0 writes it whole."""
-        _checkpoints.save(path, self._current(True), find_slots(self.model), optimizer)
+        """Writes one safetensors file, atomically: the pruner, the `state_dict` of the model and of
+        the optimizer, and PyTorch's random state. Among ranks it is collective, and rank 0 writes
+        it whole."""
+        self._follow()
+        self._holder.current(True)
+        self._holder.check()
+        moved = {name: one.name for name, one in self._places().items() if one.name != name}
+        own = self._own_extras() | {"moved": moved}
+        _checkpoints.save(
+            path, self._engine, self.model, optimizer, own, self._core.world is not None
+        )
 
     @classmethod
     def load(
@@ -379,14 +565,20 @@ class Pruner:
         from saved devices to new ones. Among ranks it stays where it is by default, and each keeps
         its own random state. If the file is refused, nothing changes.
         """
+        _flat.note(model.modules())
         model = unwrap(model)
         among_ranks = distributed and _ranks.world() is not None
         with _ranks.together(among_ranks):
+            _flat.require_whole(model)
             _ranks.reshard(model)
-            saved = _checkpoints.Saved(path, find_slots(model), optimizer, placement, among_ranks)
-        saved.restore(model)
+            saved = _checkpoints.Saved(path, model, optimizer, placement, among_ranks)
+        moved = {name: saved.all_slots[now] for name, now in saved.extras.get("moved", {}).items()}
         made = cls.__new__(cls)
-        made._attach(model, saved.pruner, distributed, replace=True)
+        # The pruners that it replaces go first, or they would mask the weights as they arrive.
+        made._attach(saved.model, Core(saved.pruner, distributed), saved.all_slots | moved, True)
+        saved.restore()
+        made._point = saved.extras.get("rewind")
+        made._start()
         made._note(optimizer)
         made._follow()
         return made

@@ -1,185 +1,182 @@
-"""Quantization-aware training, by hooks that leave a model's parameters as they are.
+"""Quantization-aware training that leaves a model's parameters as they are.
 
-For the length of a forward pass, a module's weight attribute is shadowed by its fake-quantized
-form. The outermost module that is called does this for all the weights inside it, because a parent
-may use a child's weight without calling the child, as `nn.MultiheadAttention` does.
+For the length of a forward pass, a layer is lent its fake-quantized weight. The outermost module
+that is called does this for all the weights inside it, because a parent may use a child's weight
+without calling the child, as `nn.MultiheadAttention` does.
 """
 
-from collections.abc import Sequence
-from typing import Any, cast
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.hooks import RemovableHandle
 
-from . import _native
-from ._arrays import export
-from ._core import Core, cores
-from ._modules import Slot, descend
+from ._core import Core
+from ._fake_quantize import quantize
+from ._forwards import Forward, Loans, forwards_of, is_lent
+from ._modules import lost, unwrap
+from ._native import Error
 from ._ranks import is_sharded
 
 
-def _quantize(core: Core, x: Tensor, name: str, activations: bool, layer: nn.Module) -> Tensor:
-    if torch.compiler.is_exporting():
-        raise _native.Error("secateur: a model under QAT cannot be exported; see round_weights")
-    if x.is_nested:
-        parts = [_quantize(core, part, name, activations, layer) for part in x.unbind()]
-        return torch.nested.as_nested_tensor(parts, layout=x.layout)
-    # Replicas share one state, which stays with the module that they were made from.
-    given = x.to(core.slots[name].get().device) if "_is_replica" in layer.__dict__ else x
-    needs_gate = torch.is_grad_enabled() and x.requires_grad
-    result, _ = _fake_quantize(given, core.handle, name, activations, layer.training, needs_gate)
-    return cast(Tensor, result).to(x.device)
+class _Weight(NamedTuple):
+    #: The first name of a shared weight.
+    name: str
+    #: Whether it is only there once its own layer has been called.
+    is_late: bool
 
 
-@torch.library.custom_op(
-    "secateur::fake_quantize", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
-)
-def _fake_quantize(
-    x: Tensor, handle: int, name: str, activations: bool, training: bool, needs_gate: bool
-) -> tuple[Tensor, Tensor]:
-    """The result, and where the gradient passes. Deciding that now keeps it right for a layer that
-    runs again, with other scales, before its backward pass."""
-    core = cores[handle]
-    # Gradient checkpointing repeats a forward pass within the backward one.
-    repeated = torch._C._current_graph_task_id() != -1
-    observes = (training or core.calibrating) and not repeated
-    if observes and activations:
-        core.join_ranks()
-    out = torch.empty_like(x)
-    gate = torch.ones_like(x) if needs_gate else x.new_empty(0)
-    _native.fake_quantize(
-        core.native,
-        name,
-        activations,
-        observes,
-        export(x),
-        export(out),
-        export(gate) if needs_gate else None,
-    )
-    return out, gate.bool()
+def _keep_unfused(module: nn.Module, args: object) -> None:
+    """PyTorch's fused transformer layers call no children, unless a module has a hook."""
 
 
-@_fake_quantize.register_fake
-def _(
-    x: Tensor, handle: int, name: str, activations: bool, training: bool, needs_gate: bool
-) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(x), (torch.empty_like(x) if needs_gate else x.new_empty(0)).bool()
+def _is_gathered(layer: nn.Module, attribute: str, weight: Tensor) -> bool:
+    """FSDP and offloading bring a weight in when a module further in is called."""
+    if weight.is_meta or is_sharded(weight):
+        return False
+    if "_is_fsdp_managed_module" not in layer.__dict__:
+        return True
+    is_piece = isinstance(weight, nn.Parameter) and weight.ndim == 1
+    return not is_piece and weight.untyped_storage().nbytes() > 0
 
 
-def _keep_gate(ctx: Any, inputs: object, output: tuple[Tensor, Tensor]) -> None:  # noqa: ANN401
-    # Not save_for_backward: a checkpointed block must save as many tensors when it is repeated on
-    # its own as when its parent had quantized its weights.
-    ctx.gate = output[1]
+class Quantizing(Forward):
+    """For a layer with quantized weights or inputs, and for each module above one."""
 
+    def __init__(self, module: nn.Module, training: "Training") -> None:
+        super().__init__(module)
+        self.training, self.core = training, training.core
+        self.weights: dict[str, _Weight] = {}
+        #: The name of the stream of inputs and an attribute that it is for, and the arguments.
+        self.stream: tuple[str, str] | None = None
+        self.keys: tuple[str, ...] = ()
 
-def _backward(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:  # noqa: ANN401
-    passed = gradient * ctx.gate if gradient.is_sparse else torch.where(ctx.gate, gradient, 0)
-    return passed, None, None, None, None, None
+    def quantized(self, x: Tensor, name: str, activations: bool = False) -> Tensor:
+        layer = self.module
+        if "_is_replica" not in layer.__dict__:
+            return quantize(self.core, x, name, activations, layer.training)
+        # Replicas share one state, which stays with the module that they were made from.
+        given = x.to(self.core.slots[name].get().device)
+        return quantize(self.core, given, name, activations, layer.training).to(x.device)
 
-
-_fake_quantize.register_autograd(_backward, setup_context=_keep_gate)
-
-
-class _Weights:
-    """The two hooks of one module, for the weights inside it."""
-
-    def __init__(self, core: Core, prefix: str) -> None:
-        self.core = core
-        self.prefix = prefix
-        #: The path from the module, the attribute, and the weight's first name.
-        self.weights: list[tuple[tuple[str, ...], str, str]] = []
-
-    def shadow(self, module: nn.Module, args: object) -> None:
-        self.restore(module, args, None)  # an interrupt skips that hook
-        shared: dict[str, Tensor] = {}
-        for path, attribute, name in self.weights:
-            layer = descend(module, path)
-            if layer is None or not hasattr(layer, attribute):
-                raise _native.Error(f'secateur: the model no longer has the tensor "{name}"')
-            if "_shadowed_" + attribute not in layer.__dict__:
-                weight = getattr(layer, attribute)
-                if is_sharded(weight):
-                    if path:
-                        continue  # FSDP gathers it when a module further in is called
-                    raise _native.Error(f'secateur: QAT needs "{name}" whole, but it is a DTensor')
+    def _lend_own(self, loans: Loans, shared: dict[str, Tensor], is_called: bool) -> None:
+        layer = self.module
+        for attribute, (name, is_late) in self.weights.items():
+            if is_lent(layer, attribute) or (is_late and not is_called):
+                continue
+            weight = getattr(layer, attribute, None)
+            if weight is not None and _is_gathered(layer, attribute, weight):
                 if name not in shared:
-                    shared[name] = _quantize(self.core, weight, name, False, layer)
-                # A replica's weight is a plain attribute, which must come back.
-                layer.__dict__["_shadowed_" + attribute] = (self.prefix, weight)
-                layer.__dict__[attribute] = shared[name]
+                    shared[name] = self.quantized(weight, name)
+                loans.lend(layer, attribute, shared[name])
+            elif is_called and weight is None:
+                raise lost(name)
+            elif is_called and not getattr(weight, "is_meta", False):
+                raise Error(f'secateur: QAT needs "{name}" whole, but it is sharded')
 
-    def restore(self, module: nn.Module, args: object, result: object) -> None:
-        for path, attribute, _ in self.weights:
-            layer = descend(module, path)
-            own = {} if layer is None else layer.__dict__
-            if "_shadowed_" + attribute in own and own["_shadowed_" + attribute][0] == self.prefix:
-                own[attribute] = own.pop("_shadowed_" + attribute)[1]
-                if "_is_replica" not in own:
-                    del own[attribute]
+    def _lend_within(self, module: nn.Module, loans: Loans, shared: dict[str, Tensor]) -> None:
+        if "base_layer" in module._modules:
+            return  # an adapter comes between the stored weight and the grid
+        for child in module._modules.values():
+            if child is not None:
+                for one in forwards_of(child, Quantizing):
+                    if one.core is self.core:
+                        one._lend_own(loans, shared, False)
+                self._lend_within(child, loans, shared)
 
-
-class _Inputs:
-    """The hook that quantizes a layer's input, or the query, key and value of attention."""
-
-    def __init__(self, core: Core, name: str) -> None:
-        self.core = core
-        self.name = name
-
-    def __call__(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    def _with_inputs(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        keys = (
-            ("query", "key", "value") if isinstance(module, nn.MultiheadAttention) else ("input",)
-        )
         done: list[tuple[Tensor, Tensor]] = []
 
         def quantized(x: object) -> object:
+            if isinstance(x, PackedSequence):
+                return x._replace(data=self.quantized(x.data, name, True))
             if not isinstance(x, Tensor) or not x.is_floating_point():
                 return x
             for before, after in done:
                 if before is x:  # self-attention
                     return after
-            done.append((x, _quantize(self.core, x, self.name, True, module)))
+            done.append((x, self.quantized(x, name, True)))
             return done[-1][1]
 
+        count = len(self.keys)
         return (
-            (*[quantized(x) for x in args[: len(keys)]], *args[len(keys) :]),
-            {key: quantized(x) if key in keys else x for key, x in kwargs.items()},
+            (*[quantized(x) for x in args[:count]], *args[count:]),
+            {key: quantized(x) if key in self.keys else x for key, x in kwargs.items()},
         )
 
+    def run(self, loans: Loans, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:  # noqa: ANN401
+        if self.training.is_out_of_date:
+            self.training.install()
+        shared: dict[str, Tensor] = {}
+        self._lend_own(loans, shared, True)
+        self._lend_within(self.module, loans, shared)
+        if self.stream is not None:
+            getattr(self.module, self.stream[1], None)  # its watch may find the ranges out of date
+            args, kwargs = self._with_inputs(self.stream[0], args, kwargs)
+        return self.pass_on(args, kwargs)
 
-class Hooks:
-    """`weights` pairs slots with their first names. `inputs` are the slots of weights too."""
 
-    def __init__(
-        self, core: Core, weights: Sequence[tuple[Slot, str]], inputs: Sequence[Slot]
-    ) -> None:
-        self.handles: list[RemovableHandle] = []
-        hooks: dict[nn.Module, _Weights] = {}
-        for slot, owner in weights:
-            for depth in range(len(slot.path) + 1):
-                module = cast(nn.Module, descend(slot.root, slot.path[:depth]))
-                if module not in hooks:
-                    own = hooks[module] = _Weights(core, ".".join(slot.path[:depth]))
-                    self.handles.append(module.register_forward_pre_hook(own.shadow))
-                    self.handles.append(module.register_forward_hook(own.restore, always_call=True))
-                hooks[module].weights.append((slot.path[depth:], slot.attribute, owner))
-        self.shadows = list(hooks.items())
+def _input_keys(layer: nn.Module) -> tuple[str, ...]:
+    if isinstance(layer, nn.MultiheadAttention):
+        return "query", "key", "value"
+    first = list(inspect.signature(type(layer).forward).parameters)[1:2]
+    return (first[0] if first and first[0] != "args" else "input",)
+
+
+class Training:
+    """`weights` maps the names of those that are quantized to their first names. `inputs` are the
+    names of the weights whose layers' inputs are."""
+
+    def __init__(self, core: Core, weights: Mapping[str, str], inputs: list[str]) -> None:
+        self.core, self.weights, self.inputs = core, weights, inputs
+        self.forwards: dict[nn.Module, Quantizing] = {}
+        self.handles: dict[nn.Module, RemovableHandle] = {}
+        #: Whether a module has been put in the place of another since `install`.
+        self.is_out_of_date = False
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def install(self) -> None:
+        """Where the layers are by now."""
+        wanted: dict[nn.Module, None] = {}
+        for tracked in self.core.slots.values():
+            layer, module = tracked.layer, tracked.place.root
+            for key in tracked.place.path:
+                wanted[module] = None
+                module = unwrap(module.get_submodule(key))
+            wanted[layer] = None
+        is_new = wanted.keys() != self.forwards.keys()
+        self._remove([one for one in self.forwards if one not in wanted])
+        for module in wanted.keys() - self.forwards.keys():
+            self.forwards[module] = Quantizing(module, self).install()
+            if self.inputs:
+                self.handles[module] = module.register_forward_pre_hook(_keep_unfused)
+        for name, owner in self.weights.items():
+            tracked = self.core.slots[name]
+            layer, attribute = tracked.layer, tracked.attribute
+            is_late = tracked.computed() is not None and attribute in layer.__dict__
+            for other in forwards_of(layer, Quantizing):  # a copied layer brings its own
+                other.weights.pop(attribute, None)
+            self.forwards[layer].weights[attribute] = _Weight(owner, is_late)
         # A module with several weights, or under several names, has one stream of inputs.
-        for layer, name in {slot.module: slot.name for slot in reversed(inputs)}.items():
-            hook = _Inputs(core, name)
-            self.handles.append(layer.register_forward_pre_hook(hook, with_kwargs=True))
-        self._forget_compiled_code()
+        for tracked in (self.core.slots[name] for name in reversed(self.inputs)):
+            own = self.forwards[tracked.layer]
+            own.stream, own.keys = (tracked.name, tracked.attribute), _input_keys(tracked.layer)
+        self.is_out_of_date = False
+        if is_new:
+            torch.compiler.reset()  # compiled code would not notice
+
+    def _remove(self, modules: list[nn.Module]) -> None:
+        for module in modules:
+            self.forwards.pop(module).remove()
+            if (handle := self.handles.pop(module, None)) is not None:
+                handle.remove()
 
     def remove(self) -> None:
-        for module, hook in self.shadows:
-            hook.restore(module, (), None)
-        for handle in self.handles:
-            handle.remove()
-        self._forget_compiled_code()
-
-    def _forget_compiled_code(self) -> None:
-        """It would not notice that a module's hooks have changed."""
-        if self.handles:
+        if self.forwards:
+            self._remove(list(self.forwards))
             torch.compiler.reset()

@@ -128,3 +128,10 @@ def bytes_of_first(own: bytes) -> bytes:
     held = [own]
     dist.broadcast_object_list(held)
     return held[0]
+
+
+def on_any(own: bool) -> bool:
+    """Whether it holds on any rank."""
+    everyones: list[bool | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, own)
+    return any(everyones)

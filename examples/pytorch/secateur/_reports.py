@@ -38,6 +38,9 @@ class Planned(NamedTuple):
     by_gradient: bool
     by_inputs: bool
     rule: int | None
+    kind: _native.Kind
+    #: Whether its scales follow from its present values alone.
+    takes_latest_range: bool
 
 
 def plan_of(pruner: _native.Pruner) -> list[Planned]:

@@ -1,52 +1,181 @@
 """Shows a pruner the inputs of the layers that Wanda ranks."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ._arrays import export
 from ._core import Core
-from ._modules import Slot
+from ._modules import descend
+from ._native import Kind
+from ._padding import Padding, arguments_of
+from ._reports import Planned
+from ._tracking import Tracked
 
 _PROJECTED = {"q_proj_weight": ["query"], "k_proj_weight": ["key"], "v_proj_weight": ["value"]}
+_PRODUCTS = (functional.linear, torch.matmul, torch.mm, torch.bmm)
+_METHODS = (Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm)
 
 
-def _inputs_of(slot: Slot, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """What the weight multiplies in this call, each tensor once."""
-    if not isinstance(slot.module, nn.MultiheadAttention):
-        return [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)][:1]
-    keys = ["query", "key", "value"]
-    given = dict(zip(keys, args, strict=False)) | kwargs
-    return list(
-        {id(given[key]): given[key] for key in _PROJECTED.get(slot.attribute, keys)}.values()
-    )
+def _input_shape(one: Planned) -> list[int]:
+    """That of an input with one row."""
+    if one.kind in (Kind.stacked_linear, Kind.stacked_transposed_linear):
+        return [one.shape[0], 1, one.shape[2 if one.kind == Kind.stacked_linear else 1]]
+    is_transposed = one.kind in (Kind.transposed_linear, Kind.transposed_convolution)
+    return [1, one.shape[0 if is_transposed else 1], *[1] * (len(one.shape) - 2)]
 
 
-def _accumulate(
-    core: Core, slot: Slot, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    for x in _inputs_of(slot, args, kwargs):
-        batch = torch.cat(x.unbind()) if x.is_nested else x
-        # A replica's input is on another device than the state.
-        core.native.accumulate_inputs(slot.name, export(batch.to(slot.get().device)))
+def _before_projection(attention: Any, given: dict[str, Any]) -> Tensor:  # noqa: ANN401
+    """Attention multiplies by `out_proj` without calling it, so it runs again with the identity."""
+    weight = attention.out_proj.weight
+    identity = nn.Module()
+    identity.__dict__["weight"] = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
+    identity.__dict__["bias"] = torch.zeros_like(weight[0])
+    twin = copy.copy(attention)
+    twin._modules, twin.training = attention._modules | {"out_proj": identity}, False
+    own = {key: value for key, value in given.items() if value is not None}
+    own["need_weights"] = False
+    return nn.MultiheadAttention.forward(twin, **own)[0]
+
+
+class _Calibration(TorchFunctionMode):
+    """As a mode it sees the products of stacked experts, which are no modules of their own."""
+
+    def __init__(self, core: Core, plan: Mapping[str, Planned]) -> None:
+        super().__init__()
+        self.core, self.plan, self.padding = core, plan, Padding()
+        #: By name.
+        self.stacks: dict[str, Tracked] = {}
+
+    def add(self, tracked: Tracked, x: Tensor, real: Tensor | None = None) -> None:
+        """Rows that are zero add nothing."""
+        x = torch.cat(x.unbind()) if x.is_nested else x.detach().to_dense()
+        planned = self.plan[tracked.name]
+        is_stack = planned.kind.name.startswith("stacked")
+        features = -1 if is_stack else 1 - len(planned.shape)
+        if real is not None:
+            x = x.masked_fill(~real.unsqueeze(features), 0)
+        if (squares := self.core.input_squares.get(tracked.name)) is not None:
+            rows = (
+                x.flatten(1, -2)
+                if is_stack
+                else x.movedim(features, -1).reshape(-1, x.shape[features])
+            )
+            squares += rows.double().square().sum(-2).view(squares.shape).to(squares.device)
+        else:  # a replica's input is on another device than the state
+            self.core.native.accumulate_inputs(
+                tracked.name, export(x.to(self.core.native.device()))
+            )
+
+    def see_call(
+        self, tracked: Tracked, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        features = 1 - len(self.plan[tracked.name].shape)
+        if not isinstance(module, nn.MultiheadAttention):
+            for x in [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)][:1]:
+                self.add(tracked, x, self.padding.real_rows(x, features))
+            return
+        given = arguments_of(module, args, kwargs)
+        if module is not tracked.layer:
+            with torch.no_grad():
+                x = _before_projection(module, given)
+            self.add(tracked, x, self.padding.real_rows(given["query"]))
+            return
+        keys = _PROJECTED.get(tracked.attribute, ["query", "key", "value"])
+        for x in {id(given[key]): given[key] for key in keys}.values():
+            self.add(tracked, x, self.padding.real_rows(x))
+
+    def hide_padding(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """A router shuffles the tokens, after which no mask would fit them."""
+        if not args or not isinstance(x := args[0], Tensor) or not x.is_floating_point():
+            return None
+        real = self.padding.real_rows(x)
+        return None if real is None else (x.masked_fill(~real.unsqueeze(-1), 0), *args[1:])
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:  # noqa: ANN401
+        if len(args) > 1 and func in (*_PRODUCTS, *_METHODS):
+            self._see_product(args[0], args[1])
+        return func(*args, **(kwargs or {}))
+
+    def _see_product(self, x: Tensor, operand: Tensor) -> None:
+        whole = operand if operand._base is None else operand._base
+        for name, tracked in self.stacks.items():
+            weight = getattr(tracked.layer, tracked.attribute)
+            if whole is not (weight if weight._base is None else weight._base):
+                continue
+            if operand.ndim == 2:
+                expert = (operand.storage_offset() - weight.storage_offset()) // weight.stride(0)
+                norms = x.new_zeros(_input_shape(self.plan[name]), dtype=torch.float64)
+                norms[expert] = x.detach().reshape(-1, x.shape[-1]).double().norm(dim=0)
+                x = norms
+            self.add(tracked, x)
 
 
 @contextlib.contextmanager
-def watching(core: Core, slots: Sequence[Slot]) -> Iterator[None]:
+def _one_expert_at_a_time(layer: nn.Module) -> Iterator[None]:
+    config: Any = getattr(layer, "config", None)
+    if (before := getattr(config, "_experts_implementation", None)) in (None, "eager"):
+        yield
+        return
+    config._experts_implementation = "eager"
+    try:
+        yield
+    finally:
+        config._experts_implementation = before
+
+
+@contextlib.contextmanager
+def watching(core: Core, ranked: Sequence[tuple[Planned, Tracked]]) -> Iterator[None]:
     # An embedding may share a linear layer's weight, and a layer may have several names.
     layers = {
-        (slot.module, slot.attribute): slot
-        for slot in slots
-        if not isinstance(slot.module, nn.Embedding | nn.EmbeddingBag)
+        (tracked.layer, tracked.attribute): tracked
+        for planned, tracked in ranked
+        if planned.kind != Kind.embedding
     }
+    seen = _Calibration(core, {planned.name: planned for planned, _ in ranked})
+    if core.world is not None:
+        for tracked in layers.values():
+            shape = _input_shape(seen.plan[tracked.name])
+            squares = torch.zeros(shape, dtype=torch.float64, device=core.native.device())
+            core.input_squares[tracked.name] = squares
+    above: dict[nn.Module, None] = {}
+    for tracked in layers.values():
+        root, path, _ = tracked.place
+        found = (descend(root, path[:depth]) for depth in range(len(path) + 1))
+        above |= dict.fromkeys(one for one in found if one is not None)
     with contextlib.ExitStack() as stack:
+        stack.callback(core.input_squares.clear)
         if layers:  # code that was compiled earlier would not call the hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for slot in layers.values():
-            hook = functools.partial(_accumulate, core, slot)
-            stack.enter_context(slot.module.register_forward_pre_hook(hook, with_kwargs=True))
+        stack.enter_context(seen.padding.following(above))
+        for module in above:
+            if {"experts", "router"} & module._modules.keys():
+                stack.enter_context(module.register_forward_pre_hook(seen.hide_padding))
+        for (layer, _), tracked in layers.items():
+            root, path, _ = tracked.place
+            if seen.plan[tracked.name].kind.name.startswith("stacked"):
+                seen.stacks[tracked.name] = tracked
+                stack.enter_context(_one_expert_at_a_time(layer))
+                continue
+            parent = descend(root, path[:-1])
+            if isinstance(parent, nn.MultiheadAttention) and path[-1:] == ("out_proj",):
+                layer = parent
+            hook = functools.partial(seen.see_call, tracked)
+            stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+        if seen.stacks:
+            stack.enter_context(seen)
         yield
+        core.meet()

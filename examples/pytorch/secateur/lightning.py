@@ -1,19 +1,26 @@
 """Lightning callbacks, whose state travels in Lightning's checkpoints."""
 
+import dataclasses
+import functools
+import os
+import tempfile
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch.optim import Optimizer
 
+from . import _live
 from ._model_recipes import recipe_for
 from ._native import Error
 from ._nni import ConfigList
 from ._pruner import Pruner
 from ._recipes import Recipe
-from ._reports import RoundReport
+from ._reports import BudgetReport, RoundReport
 
 __all__ = ["PruningCallback", "QuantizationCallback"]
 
@@ -28,16 +35,19 @@ class _PrunerCallback(Callback):
     ) -> None:
         self._recipe, self._name, self._by, self._schedule = recipe, name, by, schedule
         self._pruner: Pruner | None = None
+        self._absence = "the callback has no pruner until a trainer runs with it"
         self._is_attached = False
         self._loaded: dict[str, Any] | None = None
         #: Whether the optimizer has stepped since the pruner last did.
         self._trained = False
+        #: Those of the rounds that this object has seen.
+        self.reports: list[RoundReport] = []
 
     @property
     def pruner(self) -> Pruner:
         """An error until a trainer has run with the callback."""
         if self._pruner is None:
-            raise Error("secateur: the callback has no pruner until a trainer runs with it")
+            raise Error(f"secateur: {self._absence}")
         return self._pruner
 
     @property
@@ -75,6 +85,59 @@ class _PrunerCallback(Callback):
             self._trained = state_dict["trained"]
 
 
+def _schedulers_of(trainer: Trainer) -> list[Any]:
+    return [one.scheduler for one in trainer.lr_scheduler_configs]
+
+
+def _callbacks_of(trainer: Trainer) -> list[_PrunerCallback]:
+    return [one for one in trainer.callbacks if isinstance(one, _PrunerCallback)]  # type: ignore[attr-defined]
+
+
+def _return_from_children() -> None:
+    """Under ddp_fork and ddp_spawn no callback runs in the process that called `fit`, and Lightning
+    brings back only the weights. So the pruners go with its other results."""
+    collect = _MultiProcessingLauncher.get_extra_results
+    recover = _MultiProcessingLauncher.update_main_process_results
+
+    @functools.wraps(collect)
+    def collecting(self: _MultiProcessingLauncher, trainer: Trainer) -> dict[str, Any]:
+        states = [
+            (one.state_dict(), [dataclasses.astuple(report) for report in one.reports])
+            for one in _callbacks_of(trainer)
+        ]
+        if not states:
+            return collect(self, trainer)
+        # The parent reads the results after the child has ended, so they must fit a pipe.
+        with tempfile.NamedTemporaryFile(delete=False) as file:
+            torch.save(states, file)
+        return collect(self, trainer) | {"secateur": file.name}
+
+    @functools.wraps(recover)
+    def recovering(self: _MultiProcessingLauncher, trainer: Trainer, extra: dict[str, Any]) -> None:
+        recover(self, trainer, extra)
+        if "secateur" not in extra:
+            return
+        states = torch.load(extra["secateur"])
+        os.unlink(extra["secateur"])
+        for callback, (state, reports) in zip(_callbacks_of(trainer), states, strict=True):
+            callback.reports = [
+                RoundReport(step, [BudgetReport(*one) for one in budgets], *counts)
+                for step, budgets, *counts in reports
+            ]
+            callback._is_attached, callback._loaded = False, state or None
+            try:
+                callback._attach(trainer, trainer.lightning_module)
+            except Error as error:  # the module may build its layers only in the children
+                callback._pruner, callback._is_attached = None, False
+                callback._absence = f"its pruner does not fit this process's module: {error}"
+
+    _MultiProcessingLauncher.get_extra_results = collecting  # type: ignore[method-assign]
+    _MultiProcessingLauncher.update_main_process_results = recovering  # type: ignore[method-assign]
+
+
+_return_from_children()
+
+
 class PruningCallback(_PrunerCallback):
     """Carries out a recipe, whose steps are epochs or optimizer steps.
 
@@ -100,21 +163,22 @@ class PruningCallback(_PrunerCallback):
             raise Error(f"secateur: rewind is {rewind}, not a number of steps, such as 0")
         super().__init__(recipe, name, by, schedule)
         self._interval, self._rewind = interval, rewind
-        #: Those of the rounds that this object has seen.
-        self.reports: list[RoundReport] = []
 
     def _mark_rewind_point(self, trainer: Trainer) -> None:
         due = self._rewind is not None and trainer.global_step >= self._rewind
         if due and not self.pruner.has_rewind_point:
-            self.pruner.set_rewind_point()
+            self.pruner.set_rewind_point(schedulers=_schedulers_of(trainer))
 
-    def _step(self) -> None:
+    def _step(self, trainer: Trainer) -> None:
         if not self._trained:
             return
         if (report := self.pruner.step()) is not None:
             self.reports.append(report)
             if self._rewind is not None and self.pruner.has_rewind_point:
-                self.pruner.rewind()
+                self.pruner.rewind(schedulers=_schedulers_of(trainer))
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                if isinstance(callback, WeightAveraging) and callback._average_model is not None:
+                    _live.keep_in_step(callback._average_model.module, trainer.lightning_module)
         self._trained = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -128,13 +192,13 @@ class PruningCallback(_PrunerCallback):
         self._mark_rewind_point(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step()
+        self._step(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
         if batch_idx == 0:  # Lightning skips that hook after a checkpoint of an epoch's last batch
-            self._step()
+            self._step(trainer)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
@@ -143,14 +207,8 @@ class PruningCallback(_PrunerCallback):
         if not self.pruner._is_trained_by(optimizer):
             return
         self.pruner.apply_to_gradients()  # Lightning clips them next
-        if self.pruner.is_finished:
-            return
-        # A gradient scaler overflows on purpose now and then, and skips that step.
-        if getattr(trainer.precision_plugin, "scaler", None) is not None:
-            gradients = [one.grad for one in pl_module.parameters() if one.grad is not None]
-            if not torch.nn.utils.get_total_norm(gradients).isfinite():
-                return
-        self.pruner.accumulate()
+        if not self.pruner.is_finished:
+            self.pruner.accumulate()
 
     def on_train_batch_end(
         self,
@@ -162,10 +220,9 @@ class PruningCallback(_PrunerCallback):
     ) -> None:
         self._mark_rewind_point(trainer)
         if self._interval == "step":
-            self._step()
+            self._step(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.pruner.apply()  # weight averaging has just replaced the weights
         if not self.pruner.is_finished:
             warnings.warn(
                 f"secateur: training ended at {self._interval} {self.pruner.steps} of a schedule "
