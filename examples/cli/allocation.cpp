@@ -1,5 +1,6 @@
 #include "allocation.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 
@@ -152,7 +153,12 @@ bool prunes_outputs(const prune_options& options, const layer& weight) {
 allocation::allocation(sec::cpu& ex, engine& device, const prune_options& options,
                        std::span<const layer> weights, const model_roles& roles,
                        const safetensors_model* gradients)
-    : ex_(ex), pruner_(rank_layers(device, options, weights, roles, gradients)) {
+    : ex_(ex) {
+  if (options.within == scope::global && options.by == method::level &&
+      rank_elements(device, options.sparsity, weights)) {
+    return;
+  }
+  pruner_ = rank_layers(device, options, weights, roles, gradients);
   for (const layer& weight : weights) {
     if (is_split(options, weight)) {
       join_experts(weight);
@@ -161,8 +167,38 @@ allocation::allocation(sec::cpu& ex, engine& device, const prune_options& option
 }
 
 const sec::mask<>& allocation::of(const std::string& name) {
-  const auto found = joined_.find(name);
-  return found != joined_.end() ? found->second : pruner_.mask_of(ex_, name);
+  const auto found = own_.find(name);
+  return found != own_.end() ? found->second : pruner_.value().mask_of(ex_, name);
+}
+
+/// False if it takes a pruner: to compute a normed weight, name a NaN or keep a tensor from
+/// emptying.
+bool allocation::rank_elements(engine& device, double share, std::span<const layer> weights) {
+  std::vector<sec::any_view<>> values;
+  values.reserve(weights.size());
+  for (const layer& weight : weights) {
+    if (weight.gain != nullptr) {
+      return false;
+    }
+    values.push_back(view_of(*weight.tensor));
+  }
+  std::vector<sec::mask<>> masks;
+  try {
+    masks = device.prune_smallest(share, values);
+  } catch (const sec::nan_error&) {
+    return false;
+  }
+  if (share < 1 && std::ranges::any_of(
+                       masks,
+                       [this](const sec::mask<>& bits) {
+                         return sec::count_pruned(ex_, bits) == bits.size();
+                       })) {
+    return false;
+  }
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    own_.emplace(weights[i].name, std::move(masks[i]));
+  }
+  return true;
 }
 
 void allocation::join_experts(const layer& stack) {
@@ -170,7 +206,7 @@ void allocation::join_experts(const layer& stack) {
   const std::int64_t outputs = stack.extents[axis];
   std::vector<float> kept(static_cast<std::size_t>(stack.extents[0] * outputs));
   for (std::int64_t expert = 0; expert < stack.extents[0]; ++expert) {
-    const sec::mask<>& bits = pruner_.mask_of(ex_, expert_name(stack, expert));
+    const sec::mask<>& bits = pruner_.value().mask_of(ex_, expert_name(stack, expert));
     for (const std::int64_t output : sec::kept_channels(ex_, bits, sec::channels{axis - 1})) {
       kept[static_cast<std::size_t>(expert * outputs + output)] = 1;
     }
@@ -178,11 +214,10 @@ void allocation::join_experts(const layer& stack) {
   const auto spread = [&](const sec::shape& extents, const sec::strides& steps) {
     return sec::to_mask(ex_, sec::any_view<>{kept.data(), sec::dtype::float32, extents, steps});
   };
-  joined_.emplace(stack.name,
-                  spread(stack.extents, {outputs, axis == 1 ? 1 : 0, axis == 2 ? 1 : 0}));
+  own_.emplace(stack.name, spread(stack.extents, {outputs, axis == 1 ? 1 : 0, axis == 2 ? 1 : 0}));
   if (stack.bias != nullptr) {
     const sec::shape extents = extents_of(*stack.bias);
-    joined_.emplace(stack.bias->name, spread(extents, sec::strides::row_major(extents)));
+    own_.emplace(stack.bias->name, spread(extents, sec::strides::row_major(extents)));
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -29,11 +30,12 @@ class allocation {
   [[nodiscard]] const sec::mask<>& of(const std::string& name);
 
  private:
+  bool rank_elements(engine& device, double share, std::span<const layer> weights);
   void join_experts(const layer& stack);
 
   sec::cpu& ex_;
-  sec::pruner pruner_;
-  std::map<std::string, sec::mask<>> joined_;
+  std::optional<sec::pruner> pruner_;
+  std::map<std::string, sec::mask<>> own_;  ///< Those that the pruner does not hold.
 };
 
 }  // namespace cli

@@ -7,6 +7,11 @@ class cpu_engine final : public engine {
  public:
   explicit cpu_engine(sec::cpu& ex) : ex_(ex) {}
 
+  std::vector<sec::mask<>> prune_smallest(double share,
+                                          std::span<const sec::any_view<>> tensors) override {
+    return prune_smallest_on(ex_, share, tensors, [](const sec::any_view<>& view) { return view; });
+  }
+
   pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) override {
     return prune_on(ex_, recipe, tensors);
   }

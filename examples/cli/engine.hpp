@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include <secateur/core/any_view.hpp>
 #include <secateur/cpu/executor.hpp>
@@ -26,6 +28,11 @@ struct slab_limits {
 class engine {
  public:
   virtual ~engine() = default;
+
+  /// One mask for each tensor, with the smallest `share` of all their elements pruned. It takes
+  /// half the memory of a pruner, which holds old masks while it makes new ones.
+  virtual std::vector<sec::mask<>> prune_smallest(double share,
+                                                  std::span<const sec::any_view<>> tensors) = 0;
 
   /// The masks for a recipe's final targets.
   virtual pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) = 0;

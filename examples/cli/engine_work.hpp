@@ -1,7 +1,9 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <variant>
+#include <vector>
 
 #include <secateur/model.hpp>
 
@@ -10,6 +12,18 @@
 // An engine's work, written once for both executors.
 
 namespace cli {
+
+/// `bring(view)` gives the same values in the executor's space.
+template <class Executor, class Bring>
+auto prune_smallest_on(Executor& ex, double share, std::span<const sec::any_view<>> tensors,
+                       const Bring& bring) {
+  std::vector<sec::level<sec::any_view<typename Executor::space_type>>> criteria;
+  criteria.reserve(tensors.size());
+  for (const sec::any_view<>& one : tensors) {
+    criteria.emplace_back(bring(one));
+  }
+  return sec::allocate(ex, criteria, sec::global{share});
+}
 
 template <class Executor>
 pruned_model prune_on(Executor& ex, const sec::recipe& recipe, const sec::model& tensors) {

@@ -48,6 +48,17 @@ class gpu_engine final : public engine {
  public:
   gpu_engine(sec::cpu& host, sec::device which) : host_(host), ex_(which) {}
 
+  std::vector<sec::mask<>> prune_smallest(double share,
+                                          std::span<const sec::any_view<>> tensors) override {
+    device_copies copies;
+    const auto bring = [&](const sec::any_view<>& view) { return copies.add(view); };
+    std::vector<sec::mask<>> masks;
+    for (const sec::mask<sec::device>& bits : prune_smallest_on(ex_, share, tensors, bring)) {
+      masks.push_back(bits.to(host_));
+    }
+    return masks;
+  }
+
   pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) override {
     device_copies copies;
     sec::model on_gpu = tensors;

@@ -1,4 +1,3 @@
-#include <array>
 #include <iostream>
 
 #include <secateur/io/file_batch.hpp>
@@ -108,6 +107,68 @@ class shown_roles {
   std::vector<sec::tensor_plan> stated_;
 };
 
+// Each row is made as it is printed, since a model may have a million.
+
+void print_entries(const packed_model& model, const shown_roles& roles,
+                   const std::vector<zero_count>& counts, const zero_count& total,
+                   std::int64_t bytes) {
+  const bool is_packed = model.is_packed();
+  const auto text_of = [&](std::size_t i) {
+    const stored_tensor& tensor = *model.entries()[i].unpacked;
+    const sec::io::packed_tensor& packed = *model.entries()[i].packed;
+    nlohmann::ordered_json entry = describe(
+        tensor,
+        {{"bytes", packed.byte_count()},
+         {"zeros", tensor.floating_dtype() ? nlohmann::ordered_json(counts[i].zeros) : nullptr},
+         {"sparsity", counts[i].sparsity()}});
+    if (is_packed) {
+      entry.update(describe(packed.form(), packed.grid()));
+    }
+    roles.of(tensor).add_to(entry);
+    return report_text(entry);
+  };
+  print_json(std::cout, counts.size(), text_of,
+             {{"total",
+               {{"weights", total.weights},
+                {"zeros", total.zeros},
+                {"sparsity", total.sparsity()},
+                {"bytes", bytes}}},
+              {"metadata", model.metadata()}});
+}
+
+void print_table(const packed_model& model, const shown_roles& roles,
+                 const std::vector<zero_count>& counts, const zero_count& total,
+                 std::int64_t bytes) {
+  const auto cells_of = [&](std::size_t row) -> std::vector<std::string> {
+    if (row == 0) {
+      return {"tensor", "dtype", "shape", "form", "bytes", "sparsity", "kind", "axes"};
+    }
+    if (row > counts.size()) {
+      return {"total", "", grouped(total.weights), "", grouped(bytes), percent(total.sparsity())};
+    }
+    const stored_tensor& tensor = *model.entries()[row - 1].unpacked;
+    const sec::io::packed_tensor& packed = *model.entries()[row - 1].packed;
+    const shown_role role = roles.of(tensor);
+    return {tensor.name,
+            tensor.dtype,
+            tensor.shape_text(),
+            form_text(packed.form(), packed.grid()),
+            grouped(packed.byte_count()),
+            percent(counts[row - 1].sparsity()),
+            role.kind_text(),
+            role.axes_text()};
+  };
+  const bool is_packed = model.is_packed();
+  const auto row_at = [&](std::size_t row) {
+    std::vector<std::string> cells = cells_of(row);
+    if (!is_packed) {
+      cells.erase(cells.begin() + 3, cells.begin() + 5);
+    }
+    return cells;
+  };
+  print(std::cout, counts.size() + 2, row_at, is_packed ? 4 : 3, 2);
+}
+
 }  // namespace
 
 void run(const inspect_options& options) {
@@ -116,17 +177,8 @@ void run(const inspect_options& options) {
   sec::cpu ex;
   require_apart(options.recipe, "--plot", options.plot);
   const shown_roles roles(model, options.recipe);
-  const bool is_packed = model.is_packed();
-  table rows;
-  // The form and the bytes are only for a packed model.
-  const auto add_row = [&](const std::array<std::string, 8>& cells) {
-    std::vector<std::string>& row = rows.emplace_back();
-    row.reserve(is_packed ? cells.size() : cells.size() - 2);
-    row.insert(row.end(), cells.begin(), cells.begin() + (is_packed ? 5 : 3));
-    row.insert(row.end(), cells.begin() + 5, cells.end());
-  };
-  add_row({"tensor", "dtype", "shape", "form", "bytes", "sparsity", "kind", "axes"});
-  json_rows tensors;
+  std::vector<zero_count> counts;
+  counts.reserve(model.entries().size());
   zero_count total;
   zero_count matrices;
   std::vector<bar> all_bars;
@@ -138,6 +190,7 @@ void run(const inspect_options& options) {
     const std::optional<sec::dtype> type = tensor.floating_dtype();
     const zero_count count =
         type ? zero_count{tensor.size(), count_zeros(ex, entry)} : zero_count{};
+    counts.push_back(count);
     total.add(count);
     bytes += packed.byte_count();
     if (count.weights > 0 && !options.plot.empty()) {
@@ -147,22 +200,6 @@ void run(const inspect_options& options) {
         matrix_bars.push_back(all_bars.back());
       }
     }
-    const shown_role role = roles.of(tensor);
-    if (!options.json) {
-      add_row({tensor.name, tensor.dtype, tensor.shape_text(),
-               form_text(packed.form(), packed.grid()), grouped(packed.byte_count()),
-               percent(count.sparsity()), role.kind_text(), role.axes_text()});
-      continue;
-    }
-    nlohmann::ordered_json figures =
-        describe(tensor, {{"bytes", packed.byte_count()},
-                          {"zeros", type ? nlohmann::ordered_json(count.zeros) : nullptr},
-                          {"sparsity", count.sparsity()}});
-    if (is_packed) {
-      figures.update(describe(packed.form(), packed.grid()));
-    }
-    role.add_to(figures);
-    tensors.push_back(figures);
   }
   if (!options.plot.empty()) {
     // Biases and norms would bury the tensors that pruning is about.
@@ -171,16 +208,10 @@ void run(const inspect_options& options) {
               any ? matrices : total, any ? matrix_bars : all_bars);
   }
   if (options.json) {
-    tensors.print(std::cout, {{"total",
-                               {{"weights", total.weights},
-                                {"zeros", total.zeros},
-                                {"sparsity", total.sparsity()},
-                                {"bytes", bytes}}},
-                              {"metadata", model.metadata()}});
+    print_entries(model, roles, counts, total, bytes);
     return;
   }
-  add_row({"total", "", grouped(total.weights), "", grouped(bytes), percent(total.sparsity())});
-  print(std::cout, rows, is_packed ? 4 : 3, 2);
+  print_table(model, roles, counts, total, bytes);
   std::cout << '\n'
             << counted(std::ssize(model.entries()), "tensor") << " and " << counted(bytes, "byte")
             << " of data in " << counted(std::ssize(model.stored().files()), "file") << ".\n";

@@ -9,34 +9,43 @@
 
 namespace cli {
 
-/// The "tensors" of a JSON report. They are kept as text, which is a fifth of the room of objects.
+inline std::string report_text(const nlohmann::ordered_json& value) {
+  return value.dump(2, ' ', true, nlohmann::json::error_handler_t::replace);
+}
+
+/// Prints an object of "tensors" and then the members of `rest`, which has some. `text_of(i)` gives
+/// the `report_text` of each tensor in turn.
+template <class Text>
+void print_json(std::ostream& out, std::size_t count, const Text& text_of,
+                const nlohmann::ordered_json& rest) {
+  out << "{\n  \"tensors\": [";
+  std::string indented;
+  for (std::size_t i = 0; i < count; ++i) {
+    indented = i == 0 ? "\n    " : ",\n    ";
+    for (const char character : text_of(i)) {
+      indented += character;
+      if (character == '\n') {
+        indented += "    ";
+      }
+    }
+    out << indented;
+  }
+  out << (count == 0 ? "]," : "\n  ],") << report_text(rest).substr(1) << '\n';
+}
+
+/// The "tensors" of a report that is printed later. As text they take far less room than objects.
 class json_rows {
  public:
   void push_back(const nlohmann::ordered_json& entry) {
-    rows_.push_back(text_of(entry));
-    rows_.back().shrink_to_fit();
+    rows_.emplace_back(report_text(entry)).shrink_to_fit();
   }
   [[nodiscard]] std::size_t size() const { return rows_.size(); }
 
-  /// Prints an object of these and then the members of `rest`, which has some.
   void print(std::ostream& out, const nlohmann::ordered_json& rest) const {
-    out << "{\n  \"tensors\": [";
-    std::string indented;
-    for (const std::string& row : rows_) {
-      indented = &row == &rows_.front() ? "\n    " : ",\n    ";
-      for (const char character : row) {
-        indented.append(1, character).append(character == '\n' ? 4 : 0, ' ');
-      }
-      out << indented;
-    }
-    out << (rows_.empty() ? "]," : "\n  ],") << text_of(rest).substr(1) << '\n';
+    print_json(out, size(), [this](std::size_t i) { return rows_[i]; }, rest);
   }
 
  private:
-  static std::string text_of(const nlohmann::ordered_json& value) {
-    return value.dump(2, ' ', true, nlohmann::json::error_handler_t::replace);
-  }
-
   std::deque<std::string> rows_;
 };
 

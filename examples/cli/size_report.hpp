@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <string>
 
 #include "packed_model.hpp"
@@ -25,17 +26,16 @@ inline std::int64_t file_bytes(const safetensors_model& model) {
 /// The report of a command that changes how tensors are stored, and not their values.
 class size_report {
  public:
-  /// `more` are further figures for the JSON.
+  /// `more` are further figures for the JSON. The tensor must outlive the report.
   void add(const stored_tensor& tensor, const std::string& form, std::int64_t before,
            std::int64_t after, const nlohmann::ordered_json& more) {
     nlohmann::ordered_json entry = describe(tensor, more);
     entry.update(size_figures(before, after));
     tensors_.push_back(entry);
-    rows_.push_back({tensor.name, tensor.shape_text(), form, grouped(before), grouped(after),
-                     percent(share_of(after, before))});
+    lines_.push_back({&tensor, form, before, after});
   }
 
-  /// Call it after the commit. Totals are of whole files, with their headers.
+  /// Call it after the commit and `count_tensors`. Totals are of whole files, with their headers.
   void print(const rewrite& out, const rewrite_options& options, std::int64_t before,
              const std::string& summary, const nlohmann::ordered_json& more = {}) {
     const std::int64_t after = out.file_bytes();
@@ -43,14 +43,30 @@ class size_report {
     if (!more.is_null()) {
       total.update(more);
     }
-    rows_.push_back(
+    table rows{{"tensor", "shape", "form", "bytes before", "bytes after", "size"}};
+    if (!options.json) {
+      tensors_ = {};  // whose room the table takes
+      rows.reserve(lines_.size() + 2);
+      for (const line& one : lines_) {
+        rows.push_back({one.tensor->name, one.tensor->shape_text(), one.form, grouped(one.before),
+                        grouped(one.after), percent(share_of(one.after, one.before))});
+      }
+    }
+    rows.push_back(
         {"all files", "", "", grouped(before), grouped(after), percent(share_of(after, before))});
-    out.report(options, tensors_, total, rows_, summary, 3);
+    out.report(options, tensors_, total, rows, summary, 3);
   }
 
  private:
+  struct line {
+    const stored_tensor* tensor;
+    std::string form;
+    std::int64_t before;
+    std::int64_t after;
+  };
+
   json_rows tensors_;
-  table rows_{{"tensor", "shape", "form", "bytes before", "bytes after", "size"}};
+  std::deque<line> lines_;
 };
 
 /// The "form" and "grid" of a tensor in a JSON report.

@@ -52,16 +52,24 @@ std::string listed(const std::vector<std::string>& names) {
   return more == 0 ? text : text + " and " + grouped(more) + " more";
 }
 
-void print(std::ostream& out, const table& rows, std::size_t text_columns, std::size_t trailing) {
-  std::vector<std::size_t> widths(rows[0].size());
-  for (const auto& row : rows) {
+void print(std::ostream& out, const table& rows, std::size_t text_columns) {
+  print(out, rows.size(), [&](std::size_t i) { return rows[i]; }, text_columns, 0);
+}
+
+void print(std::ostream& out, std::size_t count,
+           const std::function<std::vector<std::string>(std::size_t)>& row_at,
+           std::size_t text_columns, std::size_t trailing) {
+  std::vector<std::size_t> widths(row_at(0).size());
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::vector<std::string> row = row_at(i);
     for (std::size_t column = 0; column < row.size(); ++column) {
       // One absurd name should not push every other line off the screen.
       widths[column] = std::max(widths[column],
                                 std::min<std::size_t>(display_width(printable(row[column])), 100));
     }
   }
-  for (const auto& row : rows) {
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::vector<std::string> row = row_at(i);
     std::string line;
     for (std::size_t column = 0; column < row.size(); ++column) {
       const std::string cell = printable(row[column]);

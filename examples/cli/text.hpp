@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <ostream>
 #include <string>
 #include <string_view>
@@ -30,8 +31,13 @@ std::string listed(const std::vector<std::string>& names);
 
 using table = std::vector<std::vector<std::string>>;
 
-/// The first `text_columns` and the last `trailing` columns are aligned left, the others right.
-void print(std::ostream& out, const table& rows, std::size_t text_columns,
-           std::size_t trailing = 0);
+/// The first `text_columns` columns are aligned left, the others right.
+void print(std::ostream& out, const table& rows, std::size_t text_columns);
+
+/// The same for rows that are made as they are needed, each twice. The last `trailing` columns are
+/// aligned left too.
+void print(std::ostream& out, std::size_t count,
+           const std::function<std::vector<std::string>(std::size_t)>& row_at,
+           std::size_t text_columns, std::size_t trailing);
 
 }  // namespace cli

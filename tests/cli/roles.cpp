@@ -132,6 +132,19 @@ TEST_CASE("a normed weight is ranked as its layer computes it, and keeps a direc
   CHECK((here.read("again") == here.read("out")));
 }
 
+TEST_CASE("a global share leaves each tensor a weight, and is exact all the same") {
+  const shell here;
+  const auto file = [](const std::vector<float>& a, const std::vector<float>& b) {
+    return safetensors({{"a", "[1,2]", floats(a)}, {"b", "[1,2]", floats(b)}});
+  };
+  here.write("in", file({1, 2}, {3, 4}));
+  here.ok("prune in out --sparsity 0.5 --scope global");
+  CHECK((here.read("out") == file({0, 2}, {0, 4})));
+  here.refuses("each tensor keeps a unit", "prune in out --sparsity 0.75 --scope global");
+  here.ok("prune in out --sparsity 1 --scope global");
+  CHECK((here.read("out") == file({0, 0}, {0, 0})));
+}
+
 TEST_CASE("gradients that are all zero are refused by name") {
   const shell here;
   here.write("in", safetensors({{"w", "[2,2]", floats({1, 2, 3, 4})}}));
