@@ -47,6 +47,44 @@ TEST_CASE("libtorch's tensors that are not plain memory are refused") {
   CHECK(view(at::empty({0, 3})).shape() == sec::shape{0, 3});
 }
 
+TEST_CASE("a write bumps a tensor's version, and a read does not") {
+  sec::cpu ex;
+  const at::Tensor w = torch_weights().requires_grad_();
+  const at::Tensor y = (w * w).sum();
+  const sec::mask bits = sec::allocate(ex, sec::level{w}, sec::sparsity{0.5});
+  const sec::quant_params params{ex, sec::int_grid{}, sec::whole_tensor{}, w.sizes(),
+                                 at::tensor({0.5F})};
+  const at::Tensor out = at::empty({2, 4});
+  const auto bumps = [](const at::Tensor& tensor, const auto& call) {
+    const std::int64_t before = tensor._version();
+    call();
+    return tensor._version() > before;
+  };
+  CHECK(bumps(out, [&] { sec::apply(ex, bits, w, out); }));
+  CHECK(bumps(out, [&] { sec::fake_quantize(ex, w, params, out); }));
+  const at::Tensor flags = at::empty({2, 4}, at::kBool);
+  CHECK(bumps(flags, [&] { sec::to_tensor(ex, bits, flags); }));
+  CHECK(w._version() == 0);
+  CHECK(gradient_of(y, w, at::ones({})).equal(2 * w));
+  sec::apply(ex, bits, w);
+  CHECK_THROWS_WITH(y.backward(), doctest::Contains("modified by an inplace operation"));
+
+  // A view outlives its handle, and the counters of many other tensors.
+  const auto view_through = [](const at::Tensor& handle) { return sec::view_of(handle); };
+  const sec::any_tensor shared = view_through(w.detach());
+  const sec::any_view<> apart = view_through(w.variable_data()).view();
+  for (int i = 0; i < 300; ++i) {
+    view_through(at::empty({1}));
+  }
+  CHECK(bumps(w, [&] { sec::apply(ex, bits, shared); }));
+  CHECK_FALSE(bumps(w, [&] { sec::apply(ex, bits, apart); }));
+
+  const c10::InferenceMode inference;
+  const at::Tensor unversioned = torch_weights();
+  sec::apply(ex, bits, unversioned);
+  CHECK(unversioned.equal(w));
+}
+
 TEST_CASE("work runs on libtorch's threads") {
   at::set_num_threads(3);
   const sec::cpu_options options = sec::libtorch::threads();

@@ -92,7 +92,8 @@ class any_tensor : public detail::layout {
         data_(view.data()),
         type_(storage_type_for(view.dtype())),
         writable_(view.is_writable()),
-        location_(view.space()) {}
+        location_(view.space()),
+        on_write_(detail::listener_access::of(view)) {}
 
   /// From a type with an `adapter`.
   template <detail::adapted_to<any_tensor> Tensor>
@@ -106,12 +107,12 @@ class any_tensor : public detail::layout {
   [[nodiscard]] bool is_writable() const { return writable_; }
   [[nodiscard]] secateur::location location() const { return location_; }
 
-  /// `data()`, to write through. An error if the view is read-only.
+  /// `data()`, to write through. An error if the view is read-only. A framework that counts the
+  /// writes to a tensor counts this call as one.
   [[nodiscard]] std::byte* writable_data() const {
-    if (!writable_) {
-      detail::fail("cannot write to a read-only view of shape ", shape());
-    }
-    return const_cast<std::byte*>(data_);
+    std::byte* const data = checked_data();
+    on_write_();
+    return data;
   }
 
   /// The type, if it is one that the library computes with.
@@ -128,8 +129,10 @@ class any_tensor : public detail::layout {
       detail::fail("the data is ", type_, ", not float16, bfloat16, float32 or float64");
     }
     const auto type = static_cast<dtype>(type_);
-    return writable_ ? any_view<Space>(space, writable_data(), type, shape(), strides())
-                     : any_view<Space>(space, data_, type, shape(), strides());
+    return detail::listener_access::with(
+        writable_ ? any_view<Space>(space, checked_data(), type, shape(), strides())
+                  : any_view<Space>(space, data_, type, shape(), strides()),
+        on_write_);
   }
 
   /// The typed view, also of bool or integers. An error if the tensor is elsewhere, or if T is
@@ -146,11 +149,20 @@ class any_tensor : public detail::layout {
     if constexpr (std::is_const_v<T>) {
       return {space, reinterpret_cast<T*>(data_), shape(), strides()};
     } else {
-      return {space, reinterpret_cast<T*>(writable_data()), shape(), strides()};
+      return {space, reinterpret_cast<T*>(checked_data()), shape(), strides()};
     }
   }
 
  private:
+  friend struct detail::listener_access;
+
+  [[nodiscard]] std::byte* checked_data() const {
+    if (!writable_) {
+      detail::fail("cannot write to a read-only view of shape ", shape());
+    }
+    return const_cast<std::byte*>(data_);
+  }
+
   template <class Space>
   [[nodiscard]] Space checked(Space space) const {
     if (!location_.may_be(space)) {
@@ -167,6 +179,7 @@ class any_tensor : public detail::layout {
   storage_type type_;
   bool writable_;
   secateur::location location_;
+  detail::write_listener on_write_;
 };
 
 }  // namespace SECATEUR_NAMESPACE

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "secateur/core/tensor_view.hpp"
+#include "secateur/core/write_listener.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
@@ -52,12 +53,12 @@ class any_view : public detail::layout {
   [[nodiscard]] SECATEUR_HD bool is_writable() const { return writable_; }
   [[nodiscard]] SECATEUR_HD Space space() const { return space_; }
 
-  /// `data()`, to write through. An error if the view is read-only.
+  /// `data()`, to write through. An error if the view is read-only. A framework that counts the
+  /// writes to a tensor counts this call as one.
   [[nodiscard]] std::byte* writable_data() const {
-    if (!writable_) {
-      detail::fail("cannot write to a read-only view of shape ", shape());
-    }
-    return const_cast<std::byte*>(data_);
+    std::byte* const data = checked_data();
+    on_write_();
+    return data;
   }
 
   /// The value of the element with this row-major index. Unchecked.
@@ -88,15 +89,25 @@ class any_view : public detail::layout {
     if constexpr (std::is_const_v<T>) {
       return {space_, reinterpret_cast<T*>(data_), shape(), strides()};
     } else {
-      return {space_, reinterpret_cast<T*>(writable_data()), shape(), strides()};
+      return {space_, reinterpret_cast<T*>(checked_data()), shape(), strides()};
     }
   }
 
  private:
+  friend struct detail::listener_access;
+
+  [[nodiscard]] std::byte* checked_data() const {
+    if (!writable_) {
+      detail::fail("cannot write to a read-only view of shape ", shape());
+    }
+    return const_cast<std::byte*>(data_);
+  }
+
   const std::byte* data_;
   secateur::dtype dtype_;
   bool writable_;
   Space space_;
+  detail::write_listener on_write_;
 };
 
 template <class T>

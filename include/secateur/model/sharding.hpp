@@ -21,10 +21,12 @@ inline any_tensor slice_of(const any_tensor& whole, const shard& part, const sha
                      whole_shape(own, part));
   const std::int64_t skipped =
       own.size() == 0 ? 0 : part.offset * whole.stride(part.axis) * size_of(whole.type());
-  return whole.is_writable() ? any_tensor(whole.location(), whole.writable_data() + skipped,
-                                          whole.type(), own, whole.strides())
-                             : any_tensor(whole.location(), whole.data() + skipped, whole.type(),
-                                          own, whole.strides());
+  const std::byte* const first = whole.data() + skipped;
+  return listener_access::with(
+      whole.is_writable() ? any_tensor(whole.location(), const_cast<std::byte*>(first),
+                                       whole.type(), own, whole.strides())
+                          : any_tensor(whole.location(), first, whole.type(), own, whole.strides()),
+      listener_access::of(whole));
 }
 
 /// Views of a whole model, cut as the namesakes in `parts` are.
