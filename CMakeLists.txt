@@ -1,23 +1,27 @@
 cmake_minimum_required(VERSION 3.25)
+set(outer_version "${CMAKE_PROJECT_VERSION}")
 project(secateur VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Pruning and fake quantization of neural networks at the speed of memory")
+# CMake gives a parent that states no version ours, and CPack would put it on the parent's packages.
+if(NOT PROJECT_IS_TOP_LEVEL AND outer_version STREQUAL "")
+  foreach(part "" _MAJOR _MINOR _PATCH _TWEAK)
+    unset(CMAKE_PROJECT_VERSION${part} CACHE)
+  endforeach()
+endif()
 
 option(SECATEUR_BUILD_TESTS "Build the tests (needs doctest and nlohmann/json)" OFF)
 option(SECATEUR_BUILD_BENCH "Build the benchmarks (needs Google Benchmark)" OFF)
 option(SECATEUR_BUILD_EXAMPLES "Build the secateur command (needs CLI11 and nlohmann/json)" OFF)
 option(SECATEUR_ENABLE_CUDA "Build the CUDA sources among those (needs nvcc)" OFF)
+option(SECATEUR_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
 
-include(CMakePackageConfigHelpers)
-include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
 add_library(secateur INTERFACE)
 add_library(secateur::secateur ALIAS secateur)
 target_compile_features(secateur INTERFACE cxx_std_20)
 target_link_libraries(secateur INTERFACE Threads::Threads)
-target_include_directories(secateur INTERFACE
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_include_directories(secateur INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
 # For targets with .cu files. It depends on the user's CMake, so the installed package runs it too.
 set(define_cuda_target [[
@@ -34,20 +38,30 @@ endif()
 ]])
 cmake_language(EVAL CODE "${define_cuda_target}")
 
-set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/secateur)
-install(DIRECTORY include/secateur TYPE INCLUDE)
-install(FILES LICENSE TYPE DOC)
-install(TARGETS secateur EXPORT secateur-targets)
-install(EXPORT secateur-targets NAMESPACE secateur:: DESTINATION ${package_dir})
-file(CONFIGURE OUTPUT secateur-config.cmake @ONLY CONTENT [[
+# GNUInstallDirs writes to the cache, which a parent project shares.
+if(SECATEUR_INSTALL)
+  include(CMakePackageConfigHelpers)
+  include(GNUInstallDirs)
+  set(package_dir ${CMAKE_INSTALL_DATADIR}/cmake/secateur)
+  target_include_directories(secateur INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  install(DIRECTORY include/secateur TYPE INCLUDE)
+  if(PROJECT_IS_TOP_LEVEL)
+    install(FILES LICENSE TYPE DOC)
+  else()
+    install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/secateur)
+  endif()
+  install(TARGETS secateur EXPORT secateur-targets)
+  install(EXPORT secateur-targets NAMESPACE secateur:: DESTINATION ${package_dir})
+  file(CONFIGURE OUTPUT secateur-config.cmake @ONLY CONTENT [[
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include(${CMAKE_CURRENT_LIST_DIR}/secateur-targets.cmake)
 @define_cuda_target@]])
-write_basic_package_version_file(secateur-config-version.cmake
-  COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
-install(FILES ${PROJECT_BINARY_DIR}/secateur-config.cmake
-              ${PROJECT_BINARY_DIR}/secateur-config-version.cmake DESTINATION ${package_dir})
+  write_basic_package_version_file(secateur-config-version.cmake
+    COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
+  install(FILES ${PROJECT_BINARY_DIR}/secateur-config.cmake
+                ${PROJECT_BINARY_DIR}/secateur-config-version.cmake DESTINATION ${package_dir})
+endif()
 
 if(SECATEUR_ENABLE_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -15,7 +16,8 @@
 namespace SECATEUR_NAMESPACE {
 
 struct cpu_options {
-  /// How many threads share a call, the caller's included. 0 means every core the process may use.
+  /// How many threads share a call, the caller's included. 0 means the least of the process's
+  /// cores, its control group's CPU quota and OMP_NUM_THREADS.
   int threads = 0;
   /// The kernels to run. An error if `is_supported` says no.
   instruction_set instructions = best_instruction_set();
@@ -75,7 +77,7 @@ class cpu {
                    best_instruction_set());
     }
     if (options.threads == 0) {
-      options.threads = detail::usable_cores();
+      options.threads = std::min(detail::default_threads(), +max_threads);
     }
     state_ = std::make_unique<detail::cpu_state>(std::move(options));
     if (!state_->options.pool) {

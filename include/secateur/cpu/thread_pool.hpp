@@ -8,11 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "secateur/core/config.hpp"
-
-#ifdef __linux__
-#include <sched.h>
-#endif
+#include "secateur/cpu/usable_cores.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
@@ -35,18 +31,6 @@ class cpu_task {
 
 namespace detail {
 
-/// The cores that this process may run on.
-inline int usable_cores() {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    return CPU_COUNT(&allowed);
-  }
-#endif
-  const auto cores = static_cast<int>(std::thread::hardware_concurrency());
-  return cores > 0 ? cores : 1;
-}
-
 /// Helper threads for one caller. The caller works too, and never waits for a helper to wake.
 class thread_pool {
  public:
@@ -66,13 +50,17 @@ class thread_pool {
 
   /// Not in the constructor, so that the destructor joins the others if one thread fails to start.
   void start(int helpers) {
+    if (helpers == 0) {
+      return;
+    }
+    const process_cores cores;
     helpers_.reserve(static_cast<std::size_t>(helpers));
     for (int i = 0; i < helpers; ++i) {
-      helpers_.emplace_back([this] {
+      cores.release(helpers_.emplace_back([this] {
         while (await_work()) {
           work();
         }
-      });
+      }));
     }
   }
 
