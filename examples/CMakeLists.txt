@@ -4,11 +4,11 @@ find_package(nlohmann_json 3.11 REQUIRED)
 # All but the engine of --device cuda, which the tests also build on their emulator.
 add_library(secateur_commands OBJECT
   cli/allocation.cpp cli/apply.cpp cli/arguments.cpp cli/cpu_engine.cpp cli/export.cpp
-  cli/families.cpp cli/inspect.cpp cli/layer_model.cpp
-  cli/main.cpp cli/masked_output.cpp cli/pack.cpp cli/packed_model.cpp
+  cli/families.cpp cli/inspect.cpp cli/layer_model.cpp cli/lineage.cpp
+  cli/main.cpp cli/masked_output.cpp cli/overwriting.cpp cli/pack.cpp cli/packed_model.cpp
   cli/packed_output.cpp cli/plot.cpp cli/progress.cpp cli/prune.cpp cli/quantize.cpp
-  cli/quantized_output.cpp cli/recipe.cpp cli/roles.cpp cli/selection.cpp
-  cli/statistics.cpp cli/text.cpp cli/weight_norm.cpp)
+  cli/quantized_output.cpp cli/recipe.cpp cli/rewrite.cpp cli/roles.cpp cli/selection.cpp
+  cli/signals.cpp cli/statistics.cpp cli/text.cpp cli/weight_norm.cpp)
 target_link_libraries(secateur_commands
   PUBLIC secateur::secateur PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(secateur_commands PRIVATE SECATEUR_CLI_VERSION="${PROJECT_VERSION}")

@@ -25,11 +25,11 @@ set(oracles conformance/oracle.cpp conformance/quant_oracle.cpp)
 
 add_suite(conformance ${conformance_cases} ${oracles})
 target_compile_options(conformance PRIVATE ${long_running})
-add_suite(unit unit/executor.cpp unit/numbers.cpp unit/pruning.cpp unit/quantization.cpp
-  unit/training.cpp unit/views.cpp)
+add_suite(unit unit/cores.cpp unit/executor.cpp unit/numbers.cpp unit/pruning.cpp
+  unit/quantization.cpp unit/training.cpp unit/views.cpp)
 
 find_package(nlohmann_json 3.11 REQUIRED)
-add_suite(io io/limits.cpp io/packed.cpp io/safetensors.cpp)
+add_suite(io io/batches.cpp io/limits.cpp io/packed.cpp io/safetensors.cpp)
 target_link_libraries(io PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(io PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
@@ -52,11 +52,13 @@ if(SECATEUR_TEST_MPI)
 endif()
 
 if(TARGET secateur_cli)
-  add_suite(cli cli/pack.cpp cli/prune.cpp cli/quantize.cpp cli/recipe.cpp cli/roles.cpp)
+  add_suite(cli cli/pack.cpp cli/prune.cpp cli/quantize.cpp cli/recipe.cpp cli/roles.cpp
+    cli/safety.cpp)
   add_dependencies(cli secateur_cli)
   target_link_libraries(cli PRIVATE nlohmann_json::nlohmann_json)
   target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>"
-    SECATEUR_HAS_CUDA=$<BOOL:${SECATEUR_ENABLE_CUDA}>)
+    SECATEUR_HAS_CUDA=$<BOOL:${SECATEUR_ENABLE_CUDA}>
+    SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
   add_subdirectory(../examples/engine engine)
   add_test(NAME engine COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/engine/check.py

@@ -1,3 +1,4 @@
+#include <filesystem>
 #include <map>
 #include <string_view>
 
@@ -92,11 +93,13 @@ void add_rewrite_options(CLI::App& app, rewrite_options& options) {
   app.add_option("--exclude", options.exclude, "Leave the tensors that match; may be repeated")
       ->allow_extra_args(false)
       ->type_name("GLOB");
-  app.add_option("--threads", options.threads, "Default: every core")
+  app.add_option("--threads", options.threads,
+                 "Default: every core, within OMP_NUM_THREADS and a CPU quota")
       ->check(CLI::Range(1, 4096).description(""))
       ->type_name("N");
   app.add_flag("--json", options.json, "Print JSON instead of a table");
   app.add_flag("--dry-run", options.dry_run, "Do the work and report it, but write nothing");
+  app.add_flag("--force", options.force, "Replace files even if they hold something else");
 }
 
 /// A recipe stands for every option that the command has so far, and for the globs.
@@ -237,6 +240,13 @@ void parse_percent(const std::string& given, observer_choice& observer) {
   if (!usable) {
     throw usage_error("--percentile " + given + ": give a percentage above 0, such as 99.9");
   }
+  try {
+    policy->check();
+  } catch (const sec::error& refusal) {
+    // The library's message starts with the policy as C++ spells it.
+    const std::string_view cause = refusal.cause();
+    throw usage_error("--percentile " + given + std::string(cause.substr(cause.find('}') + 1)));
+  }
 }
 
 CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& flags,
@@ -346,7 +356,23 @@ CLI::App* add_inspect(CLI::App& app, inspect_options& options) {
   inspect.add_option("--recipe", options.recipe, "Show kinds and axes as its layers state them")
       ->check(not_empty())
       ->type_name("FILE");
+  inspect.add_flag("--force", options.force, "Let --plot replace a file that is no picture");
   return &inspect;
+}
+
+/// More files than a command takes are as a rule what the shell has made of a pattern.
+void refuse_extra_files(const CLI::App& command) {
+  const std::vector<std::string> extra = command.remaining();
+  const auto is_file = [](const std::string& word) {
+    std::error_code missing;
+    return std::filesystem::exists(word, missing);
+  };
+  if (!extra.empty() && is_file(extra.front())) {
+    throw usage_error(
+        command.get_name() + " takes one model, but was also given " + extra.front() +
+        (extra.size() > 1 ? " and " + std::to_string(extra.size() - 1) + " more" : "") +
+        "; for a model in shards, name its folder or its index, and put a glob in quotes");
+  }
 }
 
 }  // namespace
@@ -379,6 +405,7 @@ command parse_arguments(int argc, char** argv) {
     return {};
   } catch (const CLI::ParseError& failure) {
     if (!app.get_subcommands().empty()) {
+      refuse_extra_files(*app.get_subcommands().front());
       throw usage_error(failure.what());
     }
   }

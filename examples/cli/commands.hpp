@@ -30,6 +30,7 @@ struct rewrite_options {
   std::optional<sec::device> gpu;
   bool json = false;
   bool dry_run = false;
+  bool force = false;
   bool packed = false;  ///< Whether quantized tensors are written as codes.
 };
 
@@ -89,6 +90,7 @@ struct inspect_options {
   std::string plot;
   std::string recipe;
   bool json = false;
+  bool force = false;
 };
 
 /// Nothing, if the command line asked only for help or the version.

@@ -1,10 +1,10 @@
 #include <iostream>
 
-#include <secateur/io/file_batch.hpp>
-
+#include "overwriting.hpp"
 #include "packed_model.hpp"
 #include "plot.hpp"
 #include "recipe.hpp"
+#include "signals.hpp"
 #include "size_report.hpp"
 #include "statistics.hpp"
 #include "text.hpp"
@@ -28,7 +28,7 @@ void save_plot(const std::string& path, const std::string& subject, const zero_c
   const std::string svg = draw_bars("Sparsity of " + subject + ": " + percent(total.sparsity()) +
                                         " of " + counted(total.weights, "weight"),
                                     bars);
-  sec::io::file_batch batch;
+  output_batch batch;
   batch.add(path, std::as_bytes(std::span(svg)));
   batch.commit();
 }
@@ -174,6 +174,7 @@ void print_table(const packed_model& model, const shown_roles& roles,
 void run(const inspect_options& options) {
   const packed_model model(options.input);
   require_apart(model.stored(), "--plot", options.plot);
+  require_replaceable(options);
   sec::cpu ex;
   require_apart(options.recipe, "--plot", options.plot);
   const shown_roles roles(model, options.recipe);

@@ -6,7 +6,7 @@
 #include <secateur/core/error.hpp>
 
 #include "commands.hpp"
-#include "progress.hpp"
+#include "signals.hpp"
 #include "text.hpp"
 
 namespace {
@@ -21,6 +21,7 @@ int report(std::string_view cause, int status) {
 int main(int argc, char** argv) {
   // A limit on file size then fails a write, as a full disk does, and the output is cleared away.
   std::signal(SIGXFSZ, SIG_IGN);
+  cli::stop_on_signals();
   try {
     std::visit(
         []<class Options>(const Options& options) {
@@ -32,10 +33,6 @@ int main(int argc, char** argv) {
     return std::cout.flush() ? 0 : report("cannot write the report to standard output", 1);
   } catch (const cli::usage_error& failure) {
     return report(failure.what(), 2);
-  } catch (const cli::interrupted& stop) {
-    report(stop.what(), 1);
-    std::raise(stop.signal);
-    return 1;
   } catch (const secateur::error& failure) {
     return report(failure.cause(), 1);
   } catch (const std::bad_alloc&) {

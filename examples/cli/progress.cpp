@@ -3,38 +3,17 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
-#include <csignal>
 #include <iostream>
 #include <string>
 
 #include "text.hpp"
 
 namespace cli {
-namespace {
-
-std::atomic<int> stop_signal = 0;
-
-void note_signal(int number) {
-  stop_signal = number;
-  std::signal(number, SIG_DFL);
-}
-
-}  // namespace
 
 progress::progress(std::size_t total_bytes)
-    : total_(std::max<std::size_t>(total_bytes, 1)), on_terminal_(::isatty(STDERR_FILENO) != 0) {
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    if (std::signal(number, note_signal) == SIG_IGN) {  // as under nohup
-      std::signal(number, SIG_IGN);
-    }
-  }
-}
+    : total_(std::max<std::size_t>(total_bytes, 1)), on_terminal_(::isatty(STDERR_FILENO) != 0) {}
 
 void progress::advance(std::size_t bytes, std::string_view doing) {
-  if (stop_signal != 0) {
-    throw interrupted(stop_signal);
-  }
   done_ = std::min(total_, done_ + bytes);
   const auto now = std::chrono::steady_clock::now();
   if (!on_terminal_ || now < next_draw_) {

@@ -2,20 +2,11 @@
 
 #include <chrono>
 #include <cstddef>
-#include <stdexcept>
 #include <string_view>
 
 namespace cli {
 
-struct interrupted : std::runtime_error {
-  explicit interrupted(int number)
-      : std::runtime_error("interrupted; nothing was written"), signal(number) {}
-
-  int signal;
-};
-
-/// Draws a bar on standard error if that is a terminal. It also turns a first Ctrl-C into an
-/// `interrupted` exception from the next `advance`, so that staged files are cleared away.
+/// Draws a bar on standard error if that is a terminal.
 class progress {
  public:
   explicit progress(std::size_t total_bytes);

@@ -17,6 +17,7 @@
 #include "json_report.hpp"
 #include "progress.hpp"
 #include "selection.hpp"
+#include "signals.hpp"
 #include "text.hpp"
 
 namespace cli {
@@ -38,14 +39,15 @@ class rewrite {
 
   /// `written` names the files beside the model that the caller adds to the batch itself.
   rewrite(const safetensors_model& model, const rewrite_options& options,
-          change kind = change::values, std::vector<std::filesystem::path> written = {})
+          change kind = change::values, const std::vector<std::filesystem::path>& written = {})
       : model_(model), bar_(data_bytes(model)) {
-    if (kind == change::tensors || options.packed) {
-      editor_.emplace(options.dry_run ? nullptr : &batch_, model, options.output,
-                      std::move(written));
-    } else if (!options.dry_run) {
-      writer_.emplace(batch_, model, options.output);
-    }
+    begin(options, nullptr, kind, written);
+  }
+  /// For a command that may also write masks.
+  rewrite(const safetensors_model& model, const pruning_files& options,
+          change kind = change::values)
+      : model_(model), bar_(data_bytes(model)) {
+    begin(options, &options, kind, {});
   }
 
   [[nodiscard]] const safetensors_model& model() const { return model_; }
@@ -81,12 +83,8 @@ class rewrite {
     if (editor_) {
       file_bytes_ = static_cast<std::int64_t>(
           editor_->finish([&](const stored_tensor& tensor) { bar_.advance(0, tensor.name); }));
-      if (editor_->target()) {
-        note_files_left(*editor_->target());
-      }
     } else if (writer_) {
       writer_->finish();
-      note_files_left(*writer_);
     }
     bar_.advance(data_bytes(model_), "saving");
     batch_.commit();
@@ -122,17 +120,9 @@ class rewrite {
   }
 
  private:
-  template <class Target>
-  void note_files_left(const Target& target) {
-    for (const auto& file : target.other_weights()) {
-      note(file.string() +
-           " may hold the old weights in another format; it was neither copied nor changed");
-    }
-    for (const auto& link : target.skipped_links()) {
-      note(link.string() +
-           " is a link to a folder, to nothing or out of the model's folder, and was not copied");
-    }
-  }
+  void begin(const rewrite_options& options, const pruning_files* pruning, change kind,
+             const std::vector<std::filesystem::path>& written);
+  void note_files_left(const sec::detail::model_target& target);
 
   static std::size_t data_bytes(const safetensors_model& model) {
     std::size_t total = 0;
@@ -145,7 +135,7 @@ class rewrite {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   const safetensors_model& model_;
   progress bar_;
-  sec::io::file_batch batch_;
+  output_batch batch_;
   std::optional<sec::io::model_writer> writer_;      ///< None in a dry run.
   std::optional<sec::detail::model_editor> editor_;  ///< In place of the writer.
   std::int64_t file_bytes_ = 0;

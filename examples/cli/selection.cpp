@@ -8,6 +8,7 @@
 
 #include <secateur/model/name_index.hpp>
 
+#include "overwriting.hpp"
 #include "text.hpp"
 
 namespace cli {
@@ -79,6 +80,7 @@ safetensors_model open_unpacked(const std::string& path) {
   for (const sec::io::safetensors_file& file : model.files()) {
     require_unpacked(file, path);
   }
+  require_no_checkpoint(model);
   return model;
 }
 

@@ -92,7 +92,7 @@ TEST_CASE("pack counts -0 as pruned and says so, and --exact keeps it") {
   std::string some = one_in(10, 4096);
   some.replace(4, 8, floats({-0.0F, std::nanf("7")}));
   here.write("in", safetensors({{"w", "[64,64]", some}}));
-  const nlohmann::json report = here.json("pack in out --exact");
+  const nlohmann::json report = here.json("pack in out --exact --force");
   CHECK(report["total"]["negative_zeros"] == 1);
   CHECK(forms_in(report).at("w") == "bitmask");
   here.ok("unpack out out");

@@ -179,7 +179,7 @@ TEST_CASE("bad files get one line, and what was at OUT stays whole") {
   here.write("out", "precious");
   const auto refuses_file = [&](const std::string& cause, const std::string& content) {
     here.write("in", content);
-    here.refuses(cause, "prune in out --sparsity 0.5");
+    here.refuses(cause, "prune in out --sparsity 0.5 --force");
   };
   refuses_file("is truncated", model().substr(0, model().size() - 1));
   refuses_file("pickle", std::string("PK\x03\x04\0\0\x08\x08\0\0\0\0", 12));
@@ -192,7 +192,7 @@ TEST_CASE("bad files get one line, and what was at OUT stays whole") {
                model({1, 2, 3, 4, 5, 6, 7, 8}, {1, 2}, {1, 2, NAN, 4}));
   for (const char* options : {"--by fpgm", "--scope global", "--scope row --masks new/bits"}) {
     here.refuses("\"b.weight\" has a NaN at index 2",
-                 std::string("prune in out --sparsity 0.5 ") + options);
+                 std::string("prune in out --sparsity 0.5 --force ") + options);
   }
   here.refuses("No such file", "prune absent out --sparsity 0.5");
   here.write("two/a.safetensors", model());
@@ -205,8 +205,8 @@ TEST_CASE("a write that fails leaves no trace") {
   here.write("m/model.safetensors",
              safetensors({{"w", "[100,100]", floats(std::vector(10000, 1.0F))}}));
   here.write("out", "precious");
-  here.refuses("cannot write out: File too large", "prune m/model.safetensors out --sparsity 0.5",
-               "ulimit -f 8; ");
+  here.refuses("cannot write out: File too large",
+               "prune m/model.safetensors out --sparsity 0.5 --force", "ulimit -f 8; ");
   here.refuses("File too large", "prune m new/m --sparsity 0.5", "ulimit -f 8; ");
   here.refuses("File too large", "prune m m --sparsity 0.5", "ulimit -f 8; ");
   REQUIRE(here.run("mkfifo pipe").status == 0);

@@ -108,7 +108,7 @@ TEST_CASE("quantize refuses what it cannot do, and leaves the output as it was")
   const shell here;
   here.write("in", one_layer({1, 2, 3, 4, 5, std::nanf(""), 7, 8}));
   here.write("inf", one_layer({1, 2, 3, 4, 5, 6, -HUGE_VALF, 8}));
-  here.write("out", "earlier");
+  here.write("out", one_layer({0, 0, 0, 0, 5, 6, 7, 8}));
   here.refuses("\"a.weight\" has NaN at index 5", "quantize in out --bits 8");
   here.refuses("has an infinity at index 6", "quantize inf out --bits 8 --observer mse");
   here.refuses("--bits 8, --format", "quantize in out");

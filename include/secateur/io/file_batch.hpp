@@ -1,17 +1,22 @@
 #pragma once
 
+#include <sys/resource.h>
+
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
-#include <cstdio>
 #include <deque>
 #include <filesystem>
-#include <random>
+#include <map>
+#include <mutex>
+#include <optional>
 #include <set>
 #include <span>
+#include <thread>
 #include <utility>
 #include <vector>
 
-#include "secateur/io/mapped_file.hpp"
+#include "secateur/io/folder_update.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -28,28 +33,13 @@ inline std::filesystem::path directory_entry_of(const std::filesystem::path& pat
   return folder / whole.filename();
 }
 
-inline std::filesystem::path temporary_name(const std::filesystem::path& target) {
-  std::random_device random;
-  return target.parent_path() / concat(".secateur-", random(), "-", random(), ".tmp");
-}
-
-/// Writes the first of the bytes, and says how many. `name` is for the message.
-inline std::size_t write_some(const descriptor& file, std::uint64_t offset,
-                              std::span<const std::byte> bytes, const std::filesystem::path& name) {
-  const ssize_t written =
-      ::pwrite(file.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
-  if (written < 0 && errno != EINTR) {
-    fail_on_file("write", name);
-  }
-  return static_cast<std::size_t>(std::max<ssize_t>(written, 0));
-}
-
 }  // namespace detail
 
 namespace io {
 
-/// Files that replace their targets together, or not at all. Each is written beside its target
-/// under a temporary name. Without `commit`, the destructor removes every trace.
+/// Files that replace their targets together, or not at all. Without `commit`, the destructor
+/// removes every trace. If the process dies instead, the next reader or writer in the folder undoes
+/// a commit that was under way, and the next writer clears away the rest.
 ///
 /// A target that is a symbolic link is replaced, not written through, so pruning a download cache's
 /// snapshot in place cannot damage the files that it links to.
@@ -58,6 +48,7 @@ class file_batch {
   class file {
    public:
     void write(std::uint64_t offset, std::span<const std::byte> bytes) {
+      batch_->reopen(*this);
       while (!bytes.empty()) {
         const std::size_t done =
             detail::write_some(handle_, offset, bytes.first(std::min(bytes.size(), piece)), name_);
@@ -71,120 +62,296 @@ class file_batch {
     friend class file_batch;
     static constexpr std::size_t piece = std::size_t{16} << 20U;
 
-    /// Keeps the disk busy while we compute. Any error comes back from fsync.
+    /// Keeps the disk busy while we compute. It also keeps it within a few pieces of us, since no
+    /// signal ends a process that waits in fsync.
     void start_writeback(std::size_t bytes) {
       unsent_ += bytes;
       if (unsent_ >= piece) {
         unsent_ = 0;
-#ifdef __linux__
-        ::sync_file_range(handle_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
-#endif
+        send(++pieces_ % 4 == 0);
       }
     }
 
+    /// Starts to write to the disk what is not there yet, perhaps after waiting for the rest.
+    void send([[maybe_unused]] bool waits) const {
+#ifdef __linux__
+      const unsigned flags = SYNC_FILE_RANGE_WRITE | (waits ? SYNC_FILE_RANGE_WAIT_BEFORE : 0U);
+      // An error that this reports does not come back from fsync.
+      if (::sync_file_range(handle_.get(), 0, 0, flags) != 0 &&
+          (errno == EIO || errno == ENOSPC || errno == EDQUOT)) {
+        detail::fail_on_file("write", name_);
+      }
+#endif
+    }
+
+    file_batch* batch_ = nullptr;
     std::filesystem::path name_;  ///< As the caller gave it, for messages.
     std::filesystem::path target_;
-    std::filesystem::path staged_;
-    std::filesystem::path backup_;
-    detail::descriptor handle_;
+    detail::folder_update* home_ = nullptr;
+    std::size_t step_ = 0;
+    detail::descriptor handle_;  ///< None while other files need the descriptors.
+    std::optional<mode_t> old_mode_;
     std::size_t unsent_ = 0;
-    bool replaces_ = false;
+    std::size_t pieces_ = 0;
+    bool is_named_ = false;
+    bool removes_ = false;
+    bool follows_removal_ = false;
   };
 
   file_batch() = default;
   file_batch(const file_batch&) = delete;
   file_batch& operator=(const file_batch&) = delete;
-  ~file_batch() {
-    for (const file& one : files_) {
-      ::unlink(one.staged_.c_str());
-      ::unlink(one.backup_.c_str());
-    }
-    std::for_each(new_folders_.rbegin(), new_folders_.rend(),
-                  [](const std::filesystem::path& folder) { ::rmdir(folder.c_str()); });
-  }
+  ~file_batch() { cancel(); }
 
   /// Starts a file, and makes any missing folder above it. The reference lasts as long as the
-  /// batch.
+  /// batch. Any number of files take at most a quarter of the process's descriptors.
   file& add(const std::filesystem::path& target) {
     const std::filesystem::path entry = detail::directory_entry_of(target);
-    struct stat old{};
-    const bool exists = ::stat(entry.c_str(), &old) == 0;
-    if (!entry.has_filename() || (exists && !S_ISREG(old.st_mode))) {
-      detail::fail("cannot write ", target.string(), ": it is not a regular file");
-    }
-    if (!targets_.insert(entry).second) {
+    if (added_.contains(entry)) {
       detail::fail("cannot write ", target.string(), " twice: give each output its own name");
     }
-    make_folder(entry.parent_path());
-    file& one = files_.emplace_back();
-    one.name_ = target;
-    one.target_ = entry;
-    one.replaces_ = exists;
-    std::filesystem::path staged = detail::temporary_name(entry);
-    one.handle_ =
-        detail::descriptor(::open(staged.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-    if (one.handle_.get() < 0) {
-      detail::fail_on_file("write", target);
+    make_room();
+    const std::unique_lock lock = unless_cancelled();
+    file& one = start(target, entry, false);
+    added_.insert(entry);
+    one.follows_removal_ = removed_.contains(entry);
+    one.handle_ = detail::open_unnamed(AT_FDCWD, entry.parent_path().c_str());
+    if (one.handle_.get() < 0 || ::access(link_to(one).c_str(), F_OK) != 0) {
+      open_staged(one, O_CREAT | O_EXCL);
     }
-    one.staged_ = std::move(staged);
-    if (exists) {
-      ::fchmod(one.handle_.get(), old.st_mode & 0777U);  // some file systems have no modes
+    open_.push_back(&one);
+    if (one.old_mode_) {
+      ::fchmod(one.handle_.get(), *one.old_mode_ | 0600U);  // some file systems have no modes
     }
     return one;
   }
 
   /// Adds a file with all its content.
   void add(const std::filesystem::path& target, std::span<const std::byte> content) {
-    file& one = add(target);
-    one.write(0, content);
-    finish(one);
+    add(target).write(0, content);
+  }
+
+  /// Removes a file, if it is there, before those that are added later are put in place. Removing
+  /// an index first and adding it last keeps every loader from shards that are half replaced.
+  void remove(const std::filesystem::path& target) {
+    const std::filesystem::path entry = detail::directory_entry_of(target);
+    if (detail::has_entry(AT_FDCWD, entry.c_str()) && !added_.contains(entry) &&
+        !removed_.contains(entry)) {
+      const std::unique_lock lock = unless_cancelled();
+      start(target, entry, true);
+      removed_.insert(entry);
+    }
+  }
+
+  /// Whether `remove` was called for a file that is there.
+  [[nodiscard]] bool removes(const std::filesystem::path& target) const {
+    return removed_.contains(detail::directory_entry_of(target));
+  }
+
+  /// After a crash, the files of one folder are all old or all new. This extends that to the files
+  /// that are added later in the folders below this one.
+  void keep_together(const std::filesystem::path& folder) {
+    roots_.push_back(detail::directory_entry_of(folder / "").parent_path());
   }
 
   /// Makes every file durable, then renames each over its target. If a rename fails, those before
-  /// it are undone. Each file is replaced atomically; a power cut can fall between two of them.
+  /// it are undone.
   void commit() {
-    std::set<std::filesystem::path> folders;
-    for (file& one : files_) {
-      finish(one);
-      folders.insert(one.target_.parent_path());
-      if (one.replaces_ && files_.size() > 1) {
-        one.backup_ = detail::temporary_name(one.target_);
-        ::linkat(AT_FDCWD, one.target_.c_str(), AT_FDCWD, one.backup_.c_str(), 0);
+    // The long wait comes while the files have no names, so a kill during it leaves nothing.
+    for (const bool waits : {false, true}) {
+      for (const file* one : open_) {
+        one->send(waits);
       }
     }
+    std::set<std::filesystem::path> folders;
+    for (file& one : files_) {
+      one.home_->record(one.step_, one.removes_ ? 0 : finish(one), one.follows_removal_);
+      folders.insert(one.target_.parent_path());
+    }
+    open_.clear();
     for (const std::filesystem::path& folder : new_folders_) {
       folders.insert(folder.parent_path());
     }
-    for (auto one = files_.begin(); one != files_.end(); ++one) {
-      if (std::rename(one->staged_.c_str(), one->target_.c_str()) != 0) {
-        const int code = errno;
-        std::for_each(files_.begin(), one, undo);
-        detail::fail_on_file("replace", one->name_, code);
+    // One rename is atomic as it is. Journals begin in the order of their paths, so that two
+    // batches cannot wait for each other.
+    if (files_.size() > 1 || !removed_.empty()) {
+      for (auto& [folder, home] : homes_) {
+        begin(home);
       }
+    }
+    const std::unique_lock lock = unless_cancelled();
+    // Whatever fails from here on, the old files are back before the caller hears of it.
+    const std::unique_ptr<file_batch, discarding> at_the_end(this);
+    for (auto& [folder, home] : homes_) {
+      home.take_steps();
+    }
+    for (const std::filesystem::path& folder : folders) {
+      detail::sync_folder(AT_FDCWD, folder.c_str());
+    }
+    // That of the first file last, since until then running the job again gives the same result.
+    for (auto& [folder, home] : homes_) {
+      if (&home != files_.front().home_) {
+        home.close();
+      }
+    }
+    if (!files_.empty()) {
+      files_.front().home_->close();
     }
     new_folders_.clear();
-    for (const std::filesystem::path& folder : folders) {
-      // The files are in place by now, so a folder that cannot be synced is no failure.
-      const detail::descriptor handle(::open(folder.c_str(), O_RDONLY | O_CLOEXEC));
-      if (handle.get() >= 0) {
-        ::fsync(handle.get());
-      }
-    }
+    is_committed_ = true;
+  }
+
+  /// Removes every trace now; later calls that would leave one fail. Another thread may call it at
+  /// any time, as on a signal. False if the batch has committed, which it may first wait for.
+  bool cancel() {
+    const std::lock_guard lock(mutex_);
+    is_cancelled_ = true;
+    discarding()(this);
+    return !is_committed_;
   }
 
  private:
-  static void finish(file& one) {
-    if (one.handle_.get() >= 0 && ::fsync(one.handle_.get()) != 0) {
-      detail::fail_on_file("write", one.name_);
+  struct discarding {
+    void operator()(file_batch* batch) const {
+      for (auto& [folder, home] : batch->homes_) {
+        home.discard();
+      }
+      std::for_each(batch->new_folders_.rbegin(), batch->new_folders_.rend(),
+                    [](const std::filesystem::path& folder) { ::rmdir(folder.c_str()); });
     }
-    one.handle_ = detail::descriptor();
+  };
+
+  /// To be held by whatever makes or moves a name.
+  std::unique_lock<std::mutex> unless_cancelled() {
+    std::unique_lock lock(mutex_);
+    if (is_cancelled_) {
+      detail::fail("the batch of files was cancelled");
+    }
+    return lock;
   }
 
-  static void undo(const file& one) {
-    if (one.replaces_) {
-      std::rename(one.backup_.c_str(), one.target_.c_str());
-    } else {
-      ::unlink(one.target_.c_str());
+  file& start(const std::filesystem::path& target, const std::filesystem::path& entry,
+              bool removes) {
+    struct stat old{};
+    const bool exists = ::stat(entry.c_str(), &old) == 0;
+    if (!entry.has_filename() || (exists && !S_ISREG(old.st_mode))) {
+      detail::fail("cannot write ", target.string(), ": it is not a regular file");
+    }
+    if (!exists && errno == ENAMETOOLONG) {
+      detail::fail_on_file("write", target);
+    }
+    make_folder(entry.parent_path());
+    const std::filesystem::path folder = home_of(entry);
+    file one;
+    one.batch_ = this;
+    one.name_ = target;
+    one.target_ = entry;
+    one.old_mode_ = exists ? std::optional<mode_t>(old.st_mode & 0777U) : std::nullopt;
+    one.removes_ = removes;
+    one.home_ = &homes_.try_emplace(folder, folder, target).first->second;
+    one.step_ = one.home_->add_step(entry, target, removes);
+    return files_.emplace_back(std::move(one));
+  }
+
+  /// The folder whose journal covers a file.
+  [[nodiscard]] std::filesystem::path home_of(const std::filesystem::path& entry) const {
+    for (const std::filesystem::path& root : roots_) {
+      struct stat outer{};
+      struct stat inner{};
+      if (detail::journal_step::may_name(entry.lexically_relative(root).native()) &&
+          ::stat(root.c_str(), &outer) == 0 && ::stat(entry.parent_path().c_str(), &inner) == 0 &&
+          outer.st_dev == inner.st_dev) {
+        return root;
+      }
+    }
+    return entry.parent_path();
+  }
+
+  static detail::numbered_name link_to(const file& one) {
+    return {"/proc/self/fd/", static_cast<std::size_t>(one.handle_.get())};
+  }
+
+  static void open_staged(file& one, int flags) {
+    const int folder = one.home_->staging();
+    const int number = ::openat(folder, detail::new_file_name(one.step_).c_str(),
+                                flags | O_RDWR | O_NOFOLLOW | O_CLOEXEC, 0666);
+    if (number < 0) {
+      detail::fail_on_file("write", one.name_);
+    }
+    one.handle_ = detail::descriptor(number);
+    one.is_named_ = true;
+  }
+
+  /// Closes a file, which needs a name from then on.
+  void put_aside(file& one) {
+    const std::unique_lock lock = unless_cancelled();
+    if (!one.is_named_ &&
+        ::linkat(AT_FDCWD, link_to(one).c_str(), one.home_->staging(),
+                 detail::new_file_name(one.step_).c_str(), AT_SYMLINK_FOLLOW) != 0) {
+      detail::fail_on_file("write", one.name_);
+    }
+    one.is_named_ = true;
+    if (!one.handle_.close()) {
+      detail::fail_on_file("write", one.name_);
+    }
+  }
+
+  void make_room() {
+    rlimit limit{};
+    const rlim_t most = ::getrlimit(RLIMIT_NOFILE, &limit) == 0 ? limit.rlim_cur / 4 : 0;
+    for (; open_.size() >= std::clamp<rlim_t>(most, 1, 4096); open_.pop_front()) {
+      put_aside(*open_.front());
+    }
+  }
+
+  void reopen(file& one) {
+    if (one.handle_.get() < 0) {
+      make_room();
+      const std::unique_lock lock = unless_cancelled();
+      open_staged(one, 0);
+      open_.push_back(&one);
+    }
+  }
+
+  /// Makes a file durable and closes it. Returns its hash.
+  std::uint64_t finish(file& one) {
+    if (one.handle_.get() < 0) {
+      const std::unique_lock lock = unless_cancelled();
+      open_staged(one, 0);
+    }
+    if (one.old_mode_) {
+      ::fchmod(one.handle_.get(), *one.old_mode_);
+    }
+    // The name comes first: on a file system with no journal, fsync must see that it has one.
+    const detail::descriptor copy(::fcntl(one.handle_.get(), F_DUPFD_CLOEXEC, 0));
+    if (copy.get() < 0) {
+      detail::fail_on_file("write", one.name_);
+    }
+    put_aside(one);
+    const std::optional<std::uint64_t> hash =
+        ::fsync(copy.get()) == 0 ? detail::sample_hash(copy) : std::nullopt;
+    if (!hash) {
+      detail::fail_on_file("write", one.name_);
+    }
+    return *hash;
+  }
+
+  void begin(detail::folder_update& home) {
+    const auto patience = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+    for (bool is_first = true;; is_first = false) {
+      detail::raise_if(detail::settle_folder(home.path()));
+      std::unique_lock lock = unless_cancelled();
+      if (is_first) {
+        home.write_list();
+      }
+      if (home.try_begin()) {
+        return;
+      }
+      lock.unlock();
+      if (std::chrono::steady_clock::now() > patience) {
+        detail::fail_on_file("create", home.path() / detail::journal_name, EEXIST);
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
     }
   }
 
@@ -197,15 +364,24 @@ class file_batch {
         if (::mkdir(so_far.c_str(), 0777) != 0) {
           const int code = errno;
           new_folders_.pop_back();
-          detail::fail_on_file("create", so_far, code);
+          if (code != EEXIST) {  // as when another rank is a moment ahead
+            detail::fail_on_file("create", so_far, code);
+          }
         }
       }
     }
   }
 
+  std::mutex mutex_;
+  std::map<std::filesystem::path, detail::folder_update> homes_;
   std::deque<file> files_;
-  std::set<std::filesystem::path> targets_;
+  std::deque<file*> open_;  ///< Oldest first.
+  std::set<std::filesystem::path> added_;
+  std::set<std::filesystem::path> removed_;
+  std::vector<std::filesystem::path> roots_;
   std::vector<std::filesystem::path> new_folders_;
+  bool is_cancelled_ = false;
+  bool is_committed_ = false;
 };
 
 }  // namespace io

@@ -46,6 +46,8 @@ class descriptor {
   }
 
   [[nodiscard]] int get() const { return number_; }
+  /// False, with `errno`, if it reports a failed write, as a network file system may.
+  bool close() { return ::close(std::exchange(number_, -1)) == 0 || errno == EINTR; }
 
  private:
   int number_;

@@ -69,10 +69,11 @@ class model_editor {
 
   /// Without a batch it writes nothing, but does the rest. `written` is as for `model_target`.
   model_editor(io::file_batch* batch, const io::safetensors_model& source,
-               const std::filesystem::path& target, std::vector<std::filesystem::path> written = {})
+               const std::filesystem::path& target,
+               const std::vector<std::filesystem::path>& written = {})
       : batch_(batch), source_(source) {
     if (batch != nullptr) {
-      target_.emplace(*batch, source, target, std::move(written));
+      target_.emplace(source, target, written).begin(*batch);
     }
     for (const io::safetensors_file& file : source.files()) {
       shard& one = shards_[&file];
@@ -87,9 +88,6 @@ class model_editor {
   model_editor(const model_editor&) = delete;
   model_editor& operator=(const model_editor&) = delete;
   ~model_editor() = default;
-
-  /// None without a batch.
-  [[nodiscard]] const std::optional<model_target>& target() const { return target_; }
 
   /// The file of the source that has, or will have, this tensor. Null if there is none.
   [[nodiscard]] const io::safetensors_file* file_of(const std::string& name) const {

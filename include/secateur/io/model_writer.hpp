@@ -22,7 +22,8 @@ class model_writer {
  public:
   model_writer(file_batch& batch, const safetensors_model& source,
                const std::filesystem::path& target)
-      : target_(batch, source, target) {
+      : target_(source, target) {
+    target_.begin(batch);
     for (const safetensors_file& file : source.files()) {
       file_batch::file& out = batch.add(target_.path_of(file));
       out.write(0, file.header_bytes());
@@ -31,7 +32,7 @@ class model_writer {
         places_[tensor.name] = {&out, offset, tensor.bytes};
       }
     }
-    if (source.is_sharded() && !target_.is_in_source_folder()) {
+    if (source.is_sharded()) {
       batch.add(target_.entry(), detail::mapped_file(source.entry()).bytes());
     }
   }
@@ -63,13 +64,18 @@ class model_writer {
   /// The files of a folder, relative to it, that hold the old weights in another form. They are
   /// neither copied nor changed.
   [[nodiscard]] const std::vector<std::filesystem::path>& other_weights() const {
-    return target_.other_weights();
+    return target_.sides().other_weights;
+  }
+
+  /// Likewise, the weights in subfolders. They are copied as they are.
+  [[nodiscard]] const std::vector<std::filesystem::path>& weights_in_subfolders() const {
+    return target_.sides().weights_in_subfolders;
   }
 
   /// Likewise, the symbolic links that were not copied because they lead to no file, or out of the
   /// model's folder.
   [[nodiscard]] const std::vector<std::filesystem::path>& skipped_links() const {
-    return target_.skipped_links();
+    return target_.sides().skipped_links;
   }
 
  private:

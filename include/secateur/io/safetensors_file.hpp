@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "secateur/io/journal.hpp"
 #include "secateur/io/mapped_file.hpp"
 #include "secateur/io/safetensors_header.hpp"
 
@@ -30,7 +31,8 @@ inline const io::stored_tensor* find_by_name(const std::vector<io::stored_tensor
 namespace io {
 
 /// One safetensors file, checked and memory-mapped. Its tensors' bytes stay valid while it, or a
-/// copy of it, lives.
+/// copy of it, lives. If it is one of several that a killed `file_batch` was replacing, opening it
+/// first puts the old ones back.
 class safetensors_file {
  public:
   explicit safetensors_file(const std::filesystem::path& path)
@@ -43,6 +45,10 @@ class safetensors_file {
 
   /// As the constructor, but a bad or missing file gives its error back and raises nothing.
   static result<safetensors_file> try_open(const std::filesystem::path& path) {
+    if (const detail::problem found =
+            detail::settle_folder(path.parent_path(), path.filename().native())) {
+      return *found;
+    }
     detail::header_totals totals;
     return read(path, detail::mapped_file::try_open(path), totals);
   }

@@ -12,52 +12,11 @@
 #include <vector>
 
 #include "secateur/io/model_bounds.hpp"
+#include "secateur/io/model_names.hpp"
 #include "secateur/io/safetensors_file.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
-
-inline bool is_index_name(const std::filesystem::path& path) { return path.extension() == ".json"; }
-
-/// The names that loaders look for in a folder, in the order in which they do.
-inline constexpr const char* usual_model_names[] = {"model.safetensors",
-                                                    "model.safetensors.index.json"};
-
-/// The file or index that stands for the model in a folder.
-inline std::filesystem::path model_in_folder(const std::filesystem::path& folder) {
-  std::error_code code;
-  std::vector<std::string> names;
-  for (std::filesystem::directory_iterator entry(folder, code), end; !code && entry != end;
-       entry.increment(code)) {
-    names.push_back(entry->path().filename().string());
-  }
-  if (code) {
-    fail_on_file("read", folder, code.value());
-  }
-  std::sort(names.begin(), names.end());
-  for (const char* usual : usual_model_names) {
-    if (std::binary_search(names.begin(), names.end(), usual)) {
-      return folder / usual;
-    }
-  }
-  for (const std::string_view ending : {".safetensors.index.json", ".safetensors", ".bin"}) {
-    std::vector<std::string> found;
-    std::copy_if(
-        names.begin(), names.end(), std::back_inserter(found),
-        [&](const std::string& name) { return name.ends_with(ending) && !name.starts_with('.'); });
-    if (!found.empty() && ending == ".bin") {
-      fail(folder.string(), " holds no safetensors file; ", found[0], " must be converted first");
-    }
-    if (found.size() > 1) {
-      fail(folder.string(), " holds both ", found[0], " and ", found[1],
-           " and no index that joins them; name the file that you mean");
-    }
-    if (!found.empty()) {
-      return folder / found[0];
-    }
-  }
-  fail(folder.string(), " holds no safetensors file");
-}
 
 /// Calls `on_entry(tensor, shard)` for each entry of an index's "weight_map", and keeps none.
 template <class OnEntry>
@@ -104,12 +63,16 @@ void read_index(const std::string& where, std::string_view text, const OnEntry& 
 namespace io {
 
 /// The tensors of a safetensors file, of the shards that an index names, or of a folder that holds
-/// either. Their bytes stay valid while the model, or a copy of it, lives.
+/// either. Their bytes stay valid while the model, or a copy of it, lives. If a killed `file_batch`
+/// left it half replaced, opening it first puts the old files back.
 class safetensors_model {
  public:
   explicit safetensors_model(const std::filesystem::path& path) : entry_(path) {
     std::error_code unreadable;  // opening the path then reports it
     is_folder_ = std::filesystem::is_directory(path, unreadable);
+    if (is_folder_ || is_sharded()) {
+      detail::raise_if(detail::settle_folder(is_folder_ ? path : path.parent_path()));
+    }
     if (is_folder_) {
       entry_ = detail::model_in_folder(path);
     }
@@ -136,6 +99,12 @@ class safetensors_model {
  private:
   void read_shards() {
     const std::string where = entry_.string();
+    const auto identity = [&] {
+      struct stat status{};
+      ::stat(entry_.c_str(), &status);
+      return status.st_ino;
+    };
+    const ino_t first_seen = identity();
     const detail::mapped_file text(entry_);
     // The index may spell one file in several ways. As paths, names could take 25 times the room.
     std::map<std::string, std::string> spellings;
@@ -162,6 +131,10 @@ class safetensors_model {
       place = files_.size();
       files_.push_back(
           safetensors_file::read(path, detail::mapped_file::try_open(path), totals).value());
+    }
+    // A writer takes the index away before it touches a shard, and brings a new one after the last.
+    if (identity() != first_seen) {
+      detail::fail(where, " was replaced while its shards were being opened");
     }
     detail::read_index(where, text.text(), [&](const std::string& tensor, const std::string& name) {
       if (files_[places.at(spellings.at(name))].find(tensor) == nullptr) {

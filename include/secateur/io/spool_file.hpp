@@ -16,12 +16,18 @@ class spool_file {
  public:
   /// The target's folder must exist.
   explicit spool_file(const std::filesystem::path& target) : target_(target) {
-    const std::filesystem::path name = temporary_name(target);
-    handle_ = descriptor(::open(name.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    const std::filesystem::path folder = directory_entry_of(target).parent_path();
+    handle_ = open_unnamed(AT_FDCWD, folder.c_str());
     if (handle_.get() < 0) {
-      fail_on_file("write", target);
+      const descriptor outer = reach_folder(AT_FDCWD, folder.c_str());
+      staging_folder brief;
+      if (brief.make_in(outer.get())) {
+        handle_ = descriptor(::openat(brief.get(), "spool", O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+      }
+      if (handle_.get() < 0) {
+        fail_on_file("write", target);
+      }
     }
-    ::unlink(name.c_str());
   }
 
   /// Returns the offset of the bytes.
