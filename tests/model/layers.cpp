@@ -294,6 +294,39 @@ TEST_CASE("a global budget leaves each tensor a unit, unless it is told otherwis
               faint_after(R"("by": "l1", "global": 0.9)"));
 }
 
+struct counted_ranks {
+  sec::communicator ranks;
+  int* sums;
+
+  [[nodiscard]] int rank() const { return ranks.rank(); }
+  [[nodiscard]] int size() const { return ranks.size(); }
+  template <class T>
+  void sum(std::span<T> values) const {
+    ++*sums;
+    ranks.sum(values);
+  }
+  void broadcast(std::span<std::byte> bytes, int root) const { ranks.broadcast(bytes, root); }
+};
+
+TEST_CASE("ranks keep that unit too, and spend no exchange on it where it is not needed") {
+  on_ranks(2, [](const sec::communicator& ranks) {
+    executor ex;
+    network net;
+    const sec::shard part{0, ranks.rank(), 2};
+    net.add("faint", {1.0 + ranks.rank(), 0.5}, {1, 2}).shard = part;
+    net.add("strong", {10.0 + ranks.rank(), 20}, {1, 2}).shard = part;
+    const auto round = [&](const std::string& rule) {
+      int sums = 0;
+      sec::pruner pruning(ex, net.model, json_recipe(rule),
+                          sec::distribution{counted_ranks{ranks, &sums}});
+      pruning.tighten(ex, net.model);
+      return std::pair(mask_text(ex, pruning, "faint") + mask_text(ex, pruning, "strong"), sums);
+    };
+    CHECK(round(R"({"global": 0.375})") == round(R"({"global": 0.375, "may_empty": true})"));
+    CHECK(round(R"({"global": 0.5})").first == (ranks.rank() == 0 ? "0001" : "1011"));
+  });
+}
+
 TEST_CASE("axes and unmasked state last through rounds, rewinding and a checkpoint") {
   executor ex;
   network net;

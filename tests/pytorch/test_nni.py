@@ -39,6 +39,13 @@ def test_an_exclusion_of_nothing_is_dropped():
         assert sparsities([half, nothing | {"exclude": True}]) == sparsities([half])
 
 
+def test_a_weight_normed_layer_has_its_own_type():
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Conv1d(4, 8, 3))
+    config_list = [{"sparsity": 0.5, "op_types": ["Conv1d"]}]
+    secateur.Pruner(torch.nn.Sequential(layer), config_list).next_round()
+    assert (layer.weight == 0).sum() == 48
+
+
 def test_taylor_prunes_the_filters_with_the_least_sum_of_squares():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3))
     model(torch.randn(4, 3, 6, 6)).square().mean().backward()

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "secateur/core/scratch.hpp"
@@ -59,14 +60,16 @@ class pruning_round {
     ex_.wait();  // so that an earlier fault is not taken for this round's
     stage();
     round_report report;
-    for (const pool& one : plan_.pools) {
-      [[maybe_unused]] const interruptible<Executor> choosing(ex_);
-      report.budgets.push_back(choose(one));
-    }
-    require_informed_choices(inputs_, states_, bits_);
-    share_choices();
     std::vector<std::int64_t> counts(states_.size());  // nothing may fail once masks change
-    ranks_.meet();
+    do {
+      report.budgets.clear();
+      for (const pool& one : plan_.pools) {
+        [[maybe_unused]] const interruptible<Executor> choosing(ex_);
+        report.budgets.push_back(choose(one));
+      }
+      require_informed_choices(inputs_, states_, bits_);
+      share_choices();
+    } while (!meet_with_none_empty());
     ops::spread_units(
         ex_, std::ssize(masked_), [&](std::int64_t i) { return pair(i, bits_[masked_[i]].result); },
         true);
@@ -178,6 +181,9 @@ class pruning_round {
         return report;
       }
       report.reached = allow_for_pruned(scored, limits, report.target);
+      if (one.is_spread) {
+        defer_floors(scored, limits);
+      }
       const rank_slices slices = one.is_spread ? slices_of(scored, bits) : rank_slices{ranks_};
       select(limited_count{report.reached, limits, one.is_spread ? &slices : nullptr});
       return report;
@@ -253,6 +259,30 @@ class pruning_round {
                                std::max(limits[i].most, gone)};
     }
     return std::max(least, target);
+  }
+
+  /// A floor of one unit seldom binds, so ranks first choose without it, and spend no exchange on
+  /// it.
+  void defer_floors(const std::vector<std::size_t>& scored, std::vector<count_limits>& limits) {
+    for (std::size_t i = 0; i < scored.size() && may_defer_; ++i) {
+      if (limits[i].most == plan_.tensors[scored[i]].shape.size() - 1) {
+        ++limits[i].most;
+        deferred_.push_back(scored[i]);
+      }
+    }
+  }
+
+  /// The round's last exchange, unless it shows that a deferred floor is needed.
+  bool meet_with_none_empty() {
+    std::vector<std::int64_t> kept;
+    for (const std::size_t t : std::exchange(deferred_, {})) {
+      const bool counts = speaks_for(plan_, ranks_, t);
+      kept.push_back(counts ? bits_[t].units - count_clear(ex_, bits_[t].result, bits_[t].units)
+                            : 0);
+    }
+    may_defer_ = false;
+    ranks_.sum(std::span(kept));
+    return std::find(kept.begin(), kept.end(), 0) == kept.end();
   }
 
   /// The slices of a pool's tensors. One that every rank has whole counts as rank 0's alone.
@@ -339,6 +369,8 @@ class pruning_round {
   std::function<double(double)> share_now_;
   typename ops::scratch scratch_;
   std::vector<std::size_t> masked_;
+  bool may_defer_ = true;
+  std::vector<std::size_t> deferred_;
   std::vector<selection_bits> bits_;
   std::vector<std::int64_t> pruned_;  ///< The units of each tensor that are gone already.
 };
