@@ -415,6 +415,17 @@ def test_couple_spares_what_cannot_go_and_keeps_its_quantization():
     assert not secateur.Pruner(model, secateur.couple(model, recipe)).masks()
 
 
+def test_couple_spares_a_weight_normed_layer():
+    first = nn.utils.parametrizations.weight_norm(nn.Linear(4, 8))
+    model = nn.Sequential(first, nn.Linear(8, 8), nn.Linear(8, 2))
+    with pytest.warns(UserWarning, match=r"not pruned.*computed from other tensors"):
+        halved(model)
+    assert (first.weight.all(), secateur.shrink(model)[1].out_features) == (True, 4)
+    secateur.Pruner(first, HALF).next_round()
+    with pytest.raises(secateur.Error, match=r"4 pruned channels.*computed from other tensors"):
+        secateur.shrink(model)
+
+
 def test_an_old_batch_size_does_not_pass_for_a_flatten():
     def forward(m, x):
         clips = x.size(0)

@@ -10,7 +10,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
 from ._channels import LIVE, ZERO, Flow, Integers, Ledger, LostError, Other
-from ._modules import Slot
+from ._computed import computed_from
+from ._modules import Slot, descend
 
 Weighted = nn.Linear | _ConvNd | nn.Embedding
 
@@ -126,10 +127,16 @@ def sloped(ledger: Ledger, module: nn.PReLU, given: object) -> object:
     return given if slopes.numel() == 1 else _by_channel(ledger, given, [slopes], None)
 
 
+def layer_of(slot: Slot) -> nn.Module | None:
+    """The module whose weight it is, or is the source of."""
+    computed = computed_from(slot)
+    weight = computed.weight if computed is not None and computed.source == slot else slot
+    return descend(slot.root, weight.path) if weight.attribute == "weight" else None
+
+
 def unfollowed(ledger: Ledger, slot: Slot) -> str:
     """Why the weight of a linear layer or a convolution could not be followed, if so."""
-    is_layer = slot.attribute == "weight" and isinstance(slot.module, nn.Linear | _ConvNd)
-    if not is_layer or slot.get() in ledger.entries:
+    if not isinstance(layer_of(slot), nn.Linear | _ConvNd) or slot.get() in ledger.entries:
         return ""
     return ledger.causes.get(ledger.frozen.get(slot.get(), LIVE), "")
 

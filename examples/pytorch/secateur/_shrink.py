@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from . import _layers, _live, _native
 from ._arrays import export
 from ._channels import LIVE, ZERO, Entry, Integers, Ledger
+from ._computed import computed_from
 from ._following import Follower, follow
 from ._modules import Slot, descend, modules_of, unwrap
 from ._native import Error
@@ -117,9 +118,11 @@ def _going(ledger: Ledger, slots: Sequence[Slot], exclude: Sequence[str]) -> lis
                 raise refusal(slot, len(stuck), ledger.causes[max(stuck)])
     for slot in slots:
         if slot.name not in excluded and (why := _layers.unfollowed(ledger, slot)):
-            module = slot.module
+            module = _layers.layer_of(slot)
             layout = int(getattr(module, "transposed", False)), getattr(module, "groups", 1)
-            if count := np.count_nonzero(~_nonzero(slot.get(), *layout)):
+            computed = computed_from(slot)
+            weight = computed.normed.weight() if computed and computed.normed else slot.get()
+            if count := np.count_nonzero(~_nonzero(weight, *layout)):
                 raise refusal(slot, int(count), why)
     return [int(channel) for channel in np.flatnonzero(verdicts == ZERO)]
 
