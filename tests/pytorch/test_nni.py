@@ -46,12 +46,13 @@ def test_a_weight_normed_layer_has_its_own_type():
     assert (layer.weight == 0).sum() == 48
 
 
-def test_taylor_prunes_the_filters_with_the_least_sum_of_squares():
+def test_taylor_by_channel_prunes_the_filters_with_the_least_sum_of_squares():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3))
     model(torch.randn(4, 3, 6, 6)).square().mean().backward()
     weight = model[0].weight
     scores = (weight * weight.grad).double().square().sum((1, 2, 3))
-    secateur.Pruner(model, [{"sparsity": 0.5, "op_types": ["Conv2d"]}], by="taylor").next_round()
+    entry = {"sparsity": 0.5, "op_types": ["Conv2d"], "unit": "channel"}
+    secateur.Pruner(model, [entry], by="taylor").next_round()
     assert_same(weight.flatten(1).any(1), scores > scores.median())
 
 

@@ -19,7 +19,7 @@ _DEFAULT_TYPES = [
 ]
 _SELECTORS = ("op_types", "op_names", "op_partial_names")
 _BUDGETS = ("sparsity", "sparsity_per_layer", "total_sparsity", "exclude")
-_KEYS = (*_SELECTORS, *_BUDGETS, "max_sparsity_per_layer", "prune_iterations")
+_KEYS = (*_SELECTORS, *_BUDGETS, "max_sparsity_per_layer", "prune_iterations", "unit")
 
 
 class _Module(NamedTuple):
@@ -81,24 +81,25 @@ def _rules(names: list[str], entry: Mapping[str, Any], where: str) -> list[dict[
         return [{"names": weights, "exclude": True}] if weights else []
     if len(budgets) != 1:
         raise Error(f"{where} needs exactly one of {', '.join(_BUDGETS)}")
+    # The caller's criterion replaces this one, which unlike level goes with any unit.
+    unit = {"by": "l1", "unit": entry["unit"]} if entry.get("unit", "element") != "element" else {}
     if budgets != ["total_sparsity"]:
         if "max_sparsity_per_layer" in entry:
             raise Error(f"{where}: max_sparsity_per_layer goes with total_sparsity")
-        return [{"names": weights, "sparsity": entry[budgets[0]]}]
+        return [{"names": weights, "sparsity": entry[budgets[0]], **unit}]
     caps = entry.get("max_sparsity_per_layer", {})
     if not isinstance(caps, Mapping):
         caps = dict.fromkeys(names, caps)
     if unknown := sorted(caps.keys() - set(names)):
         raise Error(f"{where}: max_sparsity_per_layer has {unknown[0]!r}, which it does not select")
-    shared = {"global": entry["total_sparsity"], "count": "weights", "pool": where}
+    shared = {"global": entry["total_sparsity"], "count": "weights", "pool": where, **unit}
     by_cap: dict[float, list[str]] = {}
     for name, weight in zip(names, weights, strict=True):
         by_cap.setdefault(caps.get(name, 0.99), []).append(weight)
     return [{"names": some, "max_sparsity": cap, **shared} for cap, some in by_cap.items()]
 
 
-def recipe_from(model: nn.Module, config_list: ConfigList, by: str | None = None) -> dict[str, Any]:
-    """With Taylor's criterion the rules prune whole filters, as NNI's pruner does."""
+def recipe_from(model: nn.Module, config_list: ConfigList) -> dict[str, Any]:
     modules = {
         ".".join(path): _Module(position, type_name(module).removeprefix("Parametrized"))
         for position, (path, module) in enumerate(modules_of(model))
@@ -112,8 +113,6 @@ def recipe_from(model: nn.Module, config_list: ConfigList, by: str | None = None
                 f"{where}: the key {unknown[0]!r} is unknown; the keys are {', '.join(_KEYS)}"
             )
         rules += _rules(_selected(modules, entry, where), entry, where)
-    if by in ("taylor", "taylor_square_of_sum"):
-        rules = [one if "exclude" in one else one | {"by": by, "unit": "channel"} for one in rules]
     rounds = {entry["prune_iterations"] for entry in config_list if "prune_iterations" in entry}
     if len(rounds) > 1:
         raise Error(f"secateur: prune_iterations must be the same in every entry, not {rounds}")
