@@ -17,7 +17,7 @@ add_executable(secateur_cli)
 target_link_libraries(secateur_cli PRIVATE secateur_commands)
 set_target_properties(secateur_cli PROPERTIES
   OUTPUT_NAME secateur RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-if(SECATEUR_INSTALL OR NOT DEFINED SECATEUR_INSTALL)
+if(SECATEUR_INSTALL)
   install(TARGETS secateur_cli)
 endif()
 
