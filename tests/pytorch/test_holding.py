@@ -116,6 +116,13 @@ def test_a_copy_holds_its_own_masks(duplicate, make):
     assert_same(next(twin.parameters()), (next(model.parameters()) != 0).float())
 
 
+def test_a_copy_of_a_parametrized_layer_holds_its_own_masks():
+    half_pruned(layer := parametrizations.weight_norm(nn.Linear(8, 8)))
+    twin = copy.deepcopy(layer)
+    twin.parametrizations.weight.original1.data.fill_(1)
+    assert_same(twin.weight == 0, layer.weight == 0)
+
+
 def test_reading_masks_nothing_and_lent_weights_are_not_touched(monkeypatch):
     model, other, x = mlp(), mlp(seed=1), torch.randn(4, 8)
     pruner = half_pruned(model)
@@ -159,6 +166,8 @@ def test_an_optimizer_of_copies_leaves_masked_weights():
     model(torch.randn(4, 8)).sum().backward()
     optimizer.step()
     assert zeros_in(weight) == 0.5
+    with pytest.raises(secateur.Error, match="would undo the rewinding"):
+        secateur.Pruner.of(model)[0].set_rewind_point(optimizer)
 
 
 def test_masks_follow_a_layer_that_is_wrapped_or_renumbered(tmp_path):

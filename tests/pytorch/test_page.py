@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from nets import assert_same, conv_net, keep_of, loss_on, pictures
+from nets import assert_same, conv_net, keep_of, language_model, loss_on, pictures
 from torch import nn
 from torch.nn.utils import prune
 
@@ -38,6 +38,19 @@ def test_the_wanda_example(page):
     model = conv_net()
     page["prune_by_wanda"](model, [pictures(seed)[0] for seed in range(2)])
     assert ((model[6].weight == 0).sum(1) == 256).all()
+
+
+def test_the_lora_example(page):
+    def train(wrapped):
+        wrapped(torch.arange(8)[None]).logits.square().sum().backward()
+        torch.optim.SGD(wrapped.parameters(), 1).step()
+
+    weights = [
+        one.model.layers[0].mlp.up_proj.weight
+        for one in (page["fine_tune_and_merge"](language_model(), train), language_model())
+    ]
+    assert ((weights[0] == 0).view(-1, 4).sum(1) == 2).all()
+    assert (weights[0] != weights[1]).all()
 
 
 def test_the_other_examples(page):

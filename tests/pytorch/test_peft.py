@@ -59,6 +59,15 @@ def test_merging_keeps_the_zeros_and_the_outputs(method, grid):
     torch.testing.assert_close(merged(TOKENS).logits, expected)
 
 
+def test_ia3_keeps_zeros_by_itself():
+    half_pruned(model := language_model())
+    zeros = zeros_of(model)
+    fine_tune(wrapped := peft.get_peft_model(model, peft.IA3Config()))
+    expected = wrapped(TOKENS).logits
+    torch.testing.assert_close((merged := wrapped.merge_and_unload())(TOKENS).logits, expected)
+    assert_same(zeros_of(merged), zeros)
+
+
 def test_dropout_is_pefts_where_nothing_is_pruned():
     found = []
     for has_pruner in (False, True):

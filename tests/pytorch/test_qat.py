@@ -173,6 +173,13 @@ def test_any_input_is_observed_once_and_rounded_as_a_plain_one(there, back):
     torch.testing.assert_close(*found)
 
 
+def test_vmap_is_one_batch():
+    first, second, x = mlp(), mlp(), torch.randn(5, 8)
+    pruners = [quantized(one, 4, 4) for one in (first, second)]
+    torch.testing.assert_close(torch.func.vmap(first)(x), second(x))
+    torch.testing.assert_close(*map(scales_of, pruners))
+
+
 def test_a_packed_sequence_is_rounded():
     layer, x = nn.GRU(8, 4), torch.randn(5, 8)
     pruner = quantized(layer, 4, 4)

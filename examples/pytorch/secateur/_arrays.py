@@ -19,7 +19,8 @@ _threads = 0
 
 
 def set_num_threads(threads: int) -> None:
-    """How many threads share a call on the CPU. The default, 0, is every core."""
+    """How many threads share a call on the CPU. The default, 0, follows the process's cores, a
+    container's quota and OMP_NUM_THREADS."""
     global _threads
     if threads < 0:
         raise _native.Error(f"secateur: the number of threads cannot be {threads}")

@@ -163,6 +163,16 @@ def _(
     return torch.empty_like(x), (torch.empty_like(x) if needs_gate else x.new_empty(0)).bool()
 
 
+@_fake_quantize.register_vmap
+def _(info: object, axes: tuple[int | None, ...], x: Tensor, *others: Any) -> tuple[Any, Any]:  # noqa: ANN401
+    """The samples are one batch of activations, as they would be without vmap."""
+    if not others[2]:
+        raise _native.Error(
+            f'secateur: "{others[1]}" has one set of scales, so vmap cannot vary it'
+        )
+    return _fake_quantize(x, *others), (axes[0], axes[0] if others[4] else None)
+
+
 def _keep_gate(ctx: Any, inputs: object, output: tuple[Tensor, Tensor]) -> None:  # noqa: ANN401
     # Not save_for_backward: a checkpointed block must save as many tensors when it is repeated on
     # its own as when its parent had quantized its weights.

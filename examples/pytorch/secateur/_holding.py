@@ -74,14 +74,15 @@ class Holder:
             tensor = tracked.get() if is_strict else tracked.find()
             if tensor is None:
                 continue
-            tensors[name] = tensor
             if self._places.get(name) != (place := (id(tensor), tracked.place, tracked.is_direct)):
-                if is_plain(tensor):
-                    self._watch(name)
-                    self._places[name] = place
-                    moved.append(name)
-                elif is_strict and name in self.masked:
-                    raise not_plain(name, tensor)
+                if not is_plain(tensor):
+                    if is_strict and (name in self.masked or name in self.core.quantized):
+                        raise not_plain(name, tensor)
+                    continue
+                self._watch(name)
+                self._places[name] = place
+                moved.append(name)
+            tensors[name] = tensor
         if moved and self.is_watching:
             self.adapt(moved)
         return tensors
@@ -130,7 +131,7 @@ class Holder:
     def _probe(self, names: Iterable[str]) -> None:
         for name in names:
             if name in self.masked and name in self._watches:
-                self._watches[name][0].probe = self.core.native.first_pruned(name)
+                self._watches[name][0].probe(self.core.native.first_pruned(name))
 
     def check(self) -> None:
         """Masks whatever has been written."""

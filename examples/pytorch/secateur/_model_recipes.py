@@ -1,7 +1,7 @@
 """A recipe, or NNI's list, as it applies to one `nn.Module`."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -16,12 +16,20 @@ from ._roles import roles_of
 from ._views import is_plain, not_plain
 
 
-def _with_sources(globs: list[str], sources: Mapping[str, str], stored: Sequence[str]) -> list[str]:
+def _matching(glob: str, names: Collection[str]) -> list[str]:
+    if glob in names or not set(glob) & set("*?["):
+        return [glob] if glob in names else []
+    return fnmatch.filter(names, glob)
+
+
+def _with_sources(
+    globs: list[str], sources: Mapping[str, str], stored: Collection[str]
+) -> list[str]:
     """A computed weight answers to its own name, though the `state_dict` has only its source."""
     names = []
     for glob in globs:
-        weights = [glob] if glob in sources else fnmatch.filter(sources, glob)
-        if not weights or fnmatch.filter(stored, glob):
+        weights = _matching(glob, sources)
+        if not weights or _matching(glob, stored):
             names.append(glob)
         names += [sources[one] for one in weights if not fnmatch.fnmatchcase(sources[one], glob)]
     return list(dict.fromkeys(names))
@@ -47,7 +55,7 @@ def recipe_for(
     if sources := {one.weight.name: one.source.name for one in found if one is not None}:
         for entry in (*full["rules"], *full.get("couplings", ()), *full.get("layers", ())):
             if "names" in entry:
-                entry["names"] = _with_sources(entry["names"], sources, list(slots))
+                entry["names"] = _with_sources(entry["names"], sources, slots)
     return normal_form(full)
 
 
@@ -61,7 +69,9 @@ def require_workable(
 ) -> None:
     """Refuses what the recipe selects and cannot be done to a module."""
     roles = None
-    stated = [glob for entry in recipe.get("layers", ()) for glob in entry.get("names", "*")]
+    globs = (glob for entry in recipe.get("layers", ()) for glob in entry.get("names", "*"))
+    stated = {name for glob in globs for name in _matching(glob, slots)}
+    named = {name for rule in recipe["rules"] for name in rule.get("names", ())}
     for one in (Planned(*fields) for fields in _native.plan_for(described, text)):
         if one.rule is None or not (one.masked or one.quantized):
             continue
@@ -69,17 +79,14 @@ def require_workable(
         if not is_plain(slot.get()):
             raise Error(f"{not_plain(one.name, slot.get())}; exclude it")
         computed = computed_from(slot)
-        is_named = one.name in rule.get("names", ())
-        if one.masked and computed and not computed.keeps_zeros and not is_named:
+        if one.masked and computed and not computed.keeps_zeros and one.name not in named:
             raise Error(
                 f'secateur: a parametrization computes "{computed.weight.name}", which would not '
                 "keep the zeros; remove that, or exclude the weight"
             )
         if one.kind.name.startswith("stacked") and _minds_axes(rule):
             roles = roles or roles_of(slots)
-            if roles[one.name].is_unsure and not any(
-                fnmatch.fnmatchcase(one.name, glob) for glob in stated
-            ):
+            if roles[one.name].is_unsure and one.name not in stated:
                 raise Error(
                     f'secateur: nothing tells the inputs of "{one.name}" from its outputs; in the '
                     "recipe's layers, give it the kind stacked_linear or stacked_transposed_linear"

@@ -10,11 +10,12 @@ from . import _native
 
 #: The children under which torch.compile, activation checkpointing and FSDP keep what they wrap.
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Names are the same whether or not a module is compiled, or wrapped for parallelism."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(model, _PARALLEL):
         return unwrap(model.module)
     children = model._modules
     if len(children) == 1 and (key := next(iter(children))) in WRAPPED:

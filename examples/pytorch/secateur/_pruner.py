@@ -156,10 +156,14 @@ class Pruner:
 
     def __getstate__(self) -> dict[str, Any]:
         own = {k: v for k, v in self.__dict__.items() if k not in ("_optimizers", "_holder")}
+        if "parametrizations" in self.model._modules:  # its copy takes this, with no __setstate__
+            own["_attributes"] = self.model.__dict__
         return own | {"_is_live": self in _live.pruners()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_live = state.pop("_is_live")
+        if "_attributes" in state:
+            state["model"].__dict__ = state.pop("_attributes")
         self.__dict__ |= state
         self._holder = Holder(self.model, self._core, self._worked_on, self._masked)
         self._holder.is_watching, self._optimizers = is_live, weakref.WeakKeyDictionary()
@@ -356,6 +360,16 @@ class Pruner:
 
     # Lottery tickets
 
+    def _note_given(self, optimizer: Optimizer | None) -> None:
+        if optimizer is not None and set(parameters_of(optimizer)).isdisjoint(
+            self.model.parameters()
+        ):
+            raise Error(
+                "secateur: the optimizer has none of the model's parameters. If it steps copies of "
+                "them, it would undo the rewinding; make a new one after each rewind instead"
+            )
+        self._note(optimizer)
+
     def set_rewind_point(
         self,
         optimizer: Optimizer | None = None,
@@ -368,7 +382,7 @@ class Pruner:
 
         An optimizer need not be given if it has stepped since the pruner was made.
         """
-        self._note(optimizer)
+        self._note_given(optimizer)
         self._holder.current(True)
         self._holder.check()
         if self._core.world is not None:  # as wrapping the model would, perhaps only later
@@ -390,7 +404,7 @@ class Pruner:
         With a seed it is the lottery's control: the weights that have a budget are drawn at random
         from their saved values.
         """
-        self._note(optimizer)
+        self._note_given(optimizer)
         tensors = self._holder.current()
         own = self._holder, self._slots(), self._optimizers
         _rewinding.restore(self._point, *own, schedulers, seed)

@@ -15,6 +15,9 @@ from ._native import Error
 #: The axis, the offset along it, and the extent of the whole.
 Shard = tuple[int, int, int]
 
+#: The classes that wrap nothing.
+ORDINARY = (Tensor, nn.Parameter)
+
 
 def world() -> object:
     """A weak reference to the default process group, or None if this process is alone.
@@ -68,11 +71,11 @@ def together(is_collective: bool) -> Iterator[None]:
 
 
 def is_sharded(tensor: object) -> bool:
-    return hasattr(tensor, "_local_tensor")
+    return type(tensor) not in ORDINARY and hasattr(tensor, "_local_tensor")
 
 
 def local(tensor: Tensor) -> Tensor:
-    return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
+    return tensor if type(tensor) in ORDINARY else getattr(tensor, "_local_tensor", tensor)
 
 
 def whole(tensor: Tensor) -> Tensor:

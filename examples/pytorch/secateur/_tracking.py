@@ -34,7 +34,10 @@ class Tracked:
 
     def find_layer(self) -> nn.Module | None:
         root, path, _ = self.place
-        if (there := descend(root, path)) is self._layer:
+        there: nn.Module | None = root
+        for key in path:  # this runs twice a step, so it first supposes that nothing is wrapped
+            there = None if there is None else there._modules.get(key)
+        if there is self._layer or (there := descend(root, path)) is self._layer:
             return there
         for depth in range(len(path), -1, -1):  # as a rule it has not gone far
             if (above := descend(root, path[:depth])) is not None:

@@ -5,10 +5,10 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import to_dlpack
 
 from . import _native
-from ._arrays import export
-from ._ranks import local, shard_of
+from ._ranks import ORDINARY, local, shard_of
 
 FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 _TYPES = FLOATS | {
@@ -21,13 +21,13 @@ _MOST_AXES = 8
 
 def is_plain(value: object) -> TypeGuard[Tensor]:
     """Whether it is a tensor whose elements a view can read and write, each in its own place."""
-    if not isinstance(value, Tensor):
-        return False
-    own = local(value)
-    if type(own) not in (Tensor, nn.Parameter) and (
-        nn.parameter.is_lazy(own) or torch._C._dispatch_keys(own).has(torch._C.DispatchKey.Python)
-    ):
-        return False
+    own: Any = value
+    if type(own) not in ORDINARY:
+        if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
+            return False
+        own = local(own)
+        if torch._C._dispatch_keys(own).has(torch._C.DispatchKey.Python):
+            return False
     if own.dtype not in _TYPES or own.layout != torch.strided or own.is_meta or own.is_nested:
         return False
     if own.ndim > _MOST_AXES or own.is_neg() or own.is_conj():
@@ -50,16 +50,16 @@ def views(
     states: Mapping[str, Mapping[str, Any]] | None = None,
     unmasked: Mapping[str, Iterable[str]] | None = None,
 ) -> _native.Model:
-    """`states` has plain tensors by key, and `unmasked` the keys that are not element-wise."""
+    """The tensors are plain. `states` has more by key, and `unmasked` the keys that are not element-wise."""
     model = _native.Model()
     for name, tensor in tensors.items():
         gradient = gradients.get(name) if gradients else None
         state = states.get(name, {}) if states else {}
         model.add(
             name,
-            export(local(tensor)),
-            gradient=export(local(gradient)) if is_plain(gradient) else None,
-            state={key: export(local(value)) for key, value in state.items()},
+            to_dlpack(local(tensor)),
+            gradient=to_dlpack(local(gradient)) if is_plain(gradient) else None,
+            state={key: to_dlpack(local(value)) for key, value in state.items()},
             shard=shard_of(name, tensor),
             unmasked=tuple(unmasked.get(name, ())) if unmasked else (),
         )

@@ -132,8 +132,7 @@ class Watch:
                 module.__dict__[self._home] = self.table
         self.table.watches.setdefault(key, []).append(self)
         self.identity = 0
-        #: The row-major index of an element that should stay zero.
-        self.probe: int | None = None
+        self._probe: int | None = None
         self.adopt(self.table.get(key))
         _watches.add(self)
 
@@ -147,34 +146,42 @@ class Watch:
         """Watches this one from now on, and takes it as written."""
         self.identity = 0 if tensor is None else id(tensor)
         self._exposure = _exposures.setdefault(self.identity, _Exposure())
-        self._stamp: object = None
+        self._stamp: tuple[object, ...] = ()
         self._word: Any = None
 
-    def _stamp_of(self, tensor: Tensor) -> object:
+    def _stamp_of(self, tensor: Tensor) -> tuple[object, ...]:
         exposure = self._exposure
         aliases = [_version_of(one()) for one in exposure.aliases] if exposure.aliases else None
-        address = local(tensor).data_ptr() if tensor.layout == torch.strided else 0
-        return _version_of(tensor), address, tensor.numel(), exposure.count, aliases
+        address = local(tensor).data_ptr() if tensor.layout is torch.strided else 0
+        return address, tensor.numel(), exposure.count, _version_of(tensor), aliases
+
+    def _word_in(self, tensor: Tensor) -> Any:  # noqa: ANN401
+        """The memory of the probe. Writing through NumPy or a pointer leaves no other trace."""
+        index, size, offset = self._probe, tensor.element_size(), 0
+        if index is None or index >= tensor.numel() or size not in _WORDS or not tensor.is_cpu:
+            return None
+        if not self._stamp[0] or not tensor.untyped_storage().nbytes():
+            return None
+        for extent, step in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+            index, place = divmod(index, extent)
+            offset += place * step
+        return _WORDS[size].from_address(tensor.data_ptr() + offset * size)
+
+    def probe(self, index: int | None) -> None:
+        """Takes the row-major index of an element that should stay zero."""
+        self._probe, self._word = index, None
 
     def settle(self) -> None:
         """Takes the tensor as it is for right."""
         tensor = self.table.get(self.key)
         if id(tensor) != self.identity:
             return
-        self._exposure.forget_dead()
-        self._stamp, self._word = self._stamp_of(tensor), None
-        # Writing through NumPy or a pointer leaves no trace but the values.
-        own, index = local(tensor), self.probe
-        if index is None or not own.is_cpu or index >= own.numel():
-            return
-        offset = 0
-        for extent, step in zip(reversed(own.shape), reversed(own.stride()), strict=True):
-            index, place = divmod(index, extent)
-            offset += place * step
-        size = own.element_size()
-        if size in _WORDS and own.data_ptr() and own.untyped_storage().nbytes():
-            self._word = _WORDS[size].from_address(own.data_ptr() + offset * size)
-            self._value = self._word.value
+        if self._exposure.aliases:
+            self._exposure.forget_dead()
+        before, self._stamp = self._stamp, self._stamp_of(tensor)
+        if self._word is None or before[:3] != self._stamp[:3]:
+            self._word = self._word_in(local(tensor))
+        self._value = None if self._word is None else self._word.value
 
     def check(self, tensor: Tensor | None) -> None:
         if tensor is None or id(tensor) != self.identity:
@@ -182,5 +189,6 @@ class Watch:
         if self._stamp_of(tensor) != self._stamp or (
             self._word is not None and self._word.value != self._value
         ):
+            self._word = None
             self._written()
             self.settle()
