@@ -307,6 +307,7 @@ def test_unusual_modules_are_pruned_rightly():
     assert_same(model[0].weight.any(0), model[0].bias != 0)
 
     table = nn.Embedding(6, 4, sparse=True)
+    table.weight.data = -table.weight.data.abs()  # the grid clips the largest positive one
     pruned(table, True)
     table(torch.tensor([1])).sum().backward()
     assert_same(table.weight.grad.to_dense()[1], (table.weight[1] != 0).float())

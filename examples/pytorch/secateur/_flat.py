@@ -2,13 +2,18 @@
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from ._arrays import export
 from ._masks import Mask
 from ._native import Error
+from ._optimizers import elementwise_state
+from ._tracking import Tracked
+from ._views import is_plain
 
 _wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -68,3 +73,51 @@ def require_whole(model: nn.Module) -> None:
             "secateur: FullyShardedDataParallel has flattened the weights. Their masks hold, but "
             "make this call within its summon_full_params, or use fully_shard instead"
         )
+
+
+class FlatMasks:
+    """Its calls do nothing, and say so, unless some of the tensors are flattened."""
+
+    def __init__(self, masked: Mapping[str, Tracked], mask_of: Callable[[str], Mask]) -> None:
+        self._masked, self._mask_of = masked, mask_of
+        self._cut: dict[str, Mask] = {}
+
+    def forget(self) -> None:
+        """For when the masks have changed."""
+        self._cut.clear()
+
+    def _own_pieces(self) -> dict[str, Piece]:
+        flat = pieces()
+        tracked = self._masked.items() if flat else ()
+        places = {name: (one.find_layer(), one.attribute) for name, one in tracked}
+        if flat.keys().isdisjoint(places.values()):
+            return {}
+        own = {}
+        for name, place in places.items():
+            if place not in flat:
+                whole = self._masked[name].get()
+                own[name] = Piece(whole, 0, whole.detach().view(-1), 0)
+            elif (piece := flat[place]) is not None:
+                own[name] = piece
+        return own
+
+    def _mask(self, name: str, piece: Piece, parts: Iterable[Tensor]) -> None:
+        if name not in self._cut:
+            self._cut[name] = piece.cut(self._mask_of(name))
+        for part in parts:
+            self._cut[name]._bits.apply(export(part))
+
+    def apply(self, optimizer: Optimizer | None) -> bool:
+        own = self._own_pieces()
+        stepped = {name: piece.parameter for name, piece in own.items()}
+        states = elementwise_state([optimizer] if optimizer and own else [], stepped)
+        for name, piece in own.items():
+            self._mask(name, piece, [piece.values, *map(piece.of, states.get(name, {}).values())])
+        return bool(own)
+
+    def apply_to_gradients(self) -> bool:
+        own = self._own_pieces()
+        for name, piece in own.items():
+            if is_plain(gradient := piece.parameter.grad):
+                self._mask(name, piece, [piece.of(gradient)])
+        return bool(own)

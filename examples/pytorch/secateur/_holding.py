@@ -19,7 +19,7 @@ from ._forwards import forwards_of, is_lent
 from ._masks import Mask
 from ._modules import descend, find_slots
 from ._native import Error
-from ._optimizers import elementwise_keys, elementwise_state
+from ._optimizers import elementwise_state
 from ._tracking import Tracked
 from ._views import FLOATS, gradients_of, is_plain, not_plain, views
 from ._watching import Watch
@@ -42,7 +42,7 @@ class Holder:
         self._watches: dict[str, list[Watch]] = {}
         self._places: dict[str, object] = {}
         self._computed: dict[str, Computed] = {}
-        self._flat_masks: dict[str, Mask] = {}
+        self.flat = _flat.FlatMasks(self.masked, self._mask)
         self._before_gathering: Any = None
 
     # Finding the tensors
@@ -164,7 +164,7 @@ class Holder:
         self.core.is_rounded = False
         self.follow(is_strict=False)
         self.check()
-        self.mask_pieces(None, True)
+        self.flat.apply(None)
         self.core.catch_up()
 
     # Computed weights
@@ -304,7 +304,7 @@ class Holder:
 
     def masks_changed(self) -> None:
         self.core.generation = object()
-        self._flat_masks.clear()
+        self.flat.forget()
         self._probe(self.masked)
         self.adapt(self.masked)
 
@@ -319,34 +319,6 @@ class Holder:
         return tensors
 
     def apply_to_gradients(self) -> None:
-        if not self.mask_pieces(None, False):
+        if not self.flat.apply_to_gradients():
             tensors = self.current()
             self.core.native.apply_to_gradients(views(tensors, gradients_of(tensors)))
-
-    def mask_pieces(self, optimizer: Optimizer | None, weights: bool) -> bool:
-        """Masks the weights and their state, or else the gradients, if FSDP has flattened any."""
-        if not (pieces := _flat.pieces()):
-            return False
-        places = {name: (one.find_layer(), one.attribute) for name, one in self.masked.items()}
-        if not any(place in pieces for place in places.values()):
-            return False
-        keys = frozenset() if optimizer is None else elementwise_keys(optimizer)
-        for name, place in places.items():
-            if place not in pieces:
-                whole = self.masked[name].get()
-                piece = _flat.Piece(whole, 0, whole.detach().view(-1), 0)
-            elif (found := pieces[place]) is None:
-                continue
-            else:
-                piece = found
-            if name not in self._flat_masks:
-                self._flat_masks[name] = piece.cut(self._mask(name))
-            state = optimizer.state.get(piece.parameter, {}) if optimizer and keys else {}
-            parts = (
-                [state[key] for key in keys & state.keys()] if weights else [piece.parameter.grad]
-            )
-            for part in [piece.of(one) for one in parts if is_plain(one)] + [
-                piece.values
-            ] * weights:
-                self._flat_masks[name]._bits.apply(export(part))
-        return True

@@ -20,12 +20,12 @@ from ._modules import descend, modules_of, unwrap
 from ._optimizers import inner_of
 
 if TYPE_CHECKING:
-    from ._pruner import Pruner
+    from ._attachment import Attachment
 
 #: The attribute under which a model has its pruners.
 ATTACHED = "_secateur_pruners"
 
-_pruners: "weakref.WeakSet[Pruner]" = weakref.WeakSet()
+_pruners: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
 _lock = threading.RLock()
 #: The optimizers that another one steps.
 _inner: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
@@ -33,24 +33,24 @@ _inner: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _plain: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
-def pruners() -> "list[Pruner]":
+def pruners() -> "list[Attachment]":
     with _lock:
         return list(_pruners)
 
 
-def add(pruner: "Pruner") -> None:
+def add(pruner: "Attachment") -> None:
     with _lock:
         _start()
         _pruners.add(pruner)
 
 
-def discard(pruner: "Pruner") -> None:
+def discard(pruner: "Attachment") -> None:
     with _lock:
         _pruners.discard(pruner)
         _plain.add(pruner.model)
 
 
-def attached_to(model: nn.Module) -> "tuple[Pruner, ...]":
+def attached_to(model: nn.Module) -> "tuple[Attachment, ...]":
     return tuple(model.__dict__.get(ATTACHED, ()))
 
 
@@ -73,7 +73,7 @@ def _before_step(
 
     def mask_gradients() -> None:
         for pruner in masking:
-            pruner.apply_to_gradients()
+            pruner._holder.apply_to_gradients()
 
     def masked(closure: Callable[[], object]) -> Callable[[], object]:
         def call() -> object:

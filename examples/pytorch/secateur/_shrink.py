@@ -11,12 +11,12 @@ from torch import Tensor, fx, nn
 
 from . import _layers, _live, _native
 from ._arrays import export
+from ._attachment import Attachment
 from ._channels import LIVE, ZERO, Entry, Integers, Ledger
 from ._computed import computed_from
 from ._following import Follower, follow
 from ._modules import Slot, descend, modules_of, unwrap
 from ._native import Error
-from ._pruner import Pruner
 from ._ranks import is_sharded
 from ._tracing import Example, Trace, traces
 
@@ -38,7 +38,7 @@ def _nonzero(tensor: Tensor, axis: int, groups: int) -> NDArray[np.bool_]:
     return np.array(_native.nonzero_channels(export(values), max(axis, 0), groups), np.bool_)
 
 
-def _check_plain(model: nn.Module, slots: Sequence[Slot]) -> list[Pruner]:
+def _check_plain(model: nn.Module, slots: Sequence[Slot]) -> list[Attachment]:
     """Returns the pruners of the model and of its parts."""
     for slot in slots:
         if is_sharded(slot.get()):

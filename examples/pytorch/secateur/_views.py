@@ -5,7 +5,6 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.utils.dlpack import to_dlpack
 
 from . import _native
 from ._ranks import ORDINARY, local, shard_of
@@ -17,6 +16,7 @@ _TYPES = FLOATS | {
     *(torch.float8_e4m3fn, torch.float8_e5m2),
 }
 _MOST_AXES = 8
+_export = torch._C._to_dlpack
 
 
 def is_plain(value: object) -> TypeGuard[Tensor]:
@@ -50,16 +50,16 @@ def views(
     states: Mapping[str, Mapping[str, Any]] | None = None,
     unmasked: Mapping[str, Iterable[str]] | None = None,
 ) -> _native.Model:
-    """The tensors are plain. `states` has more by key, and `unmasked` the keys that are not element-wise."""
+    """Of plain tensors. `unmasked` has the keys of `states` that are not element-wise."""
     model = _native.Model()
     for name, tensor in tensors.items():
         gradient = gradients.get(name) if gradients else None
         state = states.get(name, {}) if states else {}
         model.add(
             name,
-            to_dlpack(local(tensor)),
-            gradient=to_dlpack(local(gradient)) if is_plain(gradient) else None,
-            state={key: to_dlpack(local(value)) for key, value in state.items()},
+            _export(local(tensor)),
+            gradient=_export(local(gradient)) if is_plain(gradient) else None,
+            state={key: _export(local(value)) for key, value in state.items()},
             shard=shard_of(name, tensor),
             unmasked=tuple(unmasked.get(name, ())) if unmasked else (),
         )
