@@ -68,9 +68,21 @@ namespace {
 using file_contents = std::map<std::string, std::string>;
 
 /// Spares a test the wait for the disk, and ends its mishaps.
-struct quick_disk {
-  quick_disk() { file_system.syncs = false; }
-  ~quick_disk() { file_system = mishaps(); }
+class quick_disk {
+ public:
+  quick_disk() {
+    file_system.syncs = false;
+    if (::access("/dev/shm", W_OK) == 0) {
+      ::setenv("TMPDIR", "/dev/shm", 1);
+    }
+  }
+  ~quick_disk() {
+    file_system = mishaps();
+    ::setenv("TMPDIR", before_.c_str(), 1);
+  }
+
+ private:
+  std::filesystem::path before_ = std::filesystem::temp_directory_path();
 };
 
 void add_text(sec::io::file_batch& batch, const std::filesystem::path& path,
@@ -178,6 +190,45 @@ TEST_CASE("wherever a writer is killed, its model is all old or all new, and a r
     }
     CHECK(undone >= 4);
     CHECK(stood);
+  }
+}
+
+TEST_CASE("wherever the writer of one file is killed, the file is whole, and the next clears up") {
+  const quick_disk disk;
+  const folder here;
+  const auto save = [&](const std::string& name, const std::string& text) {
+    sec::io::file_batch batch;
+    add_text(batch, here / name, text);
+    batch.commit();
+  };
+  for (const bool has_links : {true, false}) {
+    file_system.has_links = has_links;
+    save("file", "old");
+    for (int call = 0; is_killed_at(call, [&] { save("file", "new"); }); ++call) {
+      const std::string text = here.read("file");
+      CHECK((text == "old" || text == "new"));
+      save("other", "");
+      CHECK(here.snapshot() == file_contents{{"file", text}, {"other", ""}});
+    }
+    CHECK(here.read("file") == "new");
+  }
+}
+
+TEST_CASE("writers of single files share a folder at every point") {
+  const quick_disk disk;
+  for (int call = 0; call < 4; ++call) {
+    const folder here;
+    sec::io::file_batch first;
+    add_text(first, here / "first", "1");
+    file_system.countdown = call;
+    file_system.happen = [&] {
+      sec::io::file_batch second;
+      add_text(second, here / "second", "2");
+      second.commit();
+      return true;
+    };
+    first.commit();
+    CHECK(here.snapshot() == file_contents{{"first", "1"}, {"second", "2"}});
   }
 }
 

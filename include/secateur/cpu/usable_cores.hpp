@@ -135,9 +135,9 @@ inline int cgroup_quota(const std::string& root = "") {
 #if defined(__linux__) && !defined(__ANDROID__)
 
 // Weak, so that no program has to link libdl. One without it has loaded no OpenMP to ask.
-[[gnu::weakref("dlopen")]] static void* open_library(const char*, int);
-[[gnu::weakref("dlsym")]] static void* find_in_library(void*, const char*);
-[[gnu::weakref("dlclose")]] static int close_library(void*);
+static void* open_library(const char*, int) __attribute__((weakref("dlopen")));
+static void* find_in_library(void*, const char*) __attribute__((weakref("dlsym")));
+static int close_library(void*) __attribute__((weakref("dlclose")));
 
 /// The cores that the process may run on. An OpenMP runtime that is told to bind threads pins the
 /// calling one to one of its places, which it has made from the cores that the process had.

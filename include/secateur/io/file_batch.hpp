@@ -18,24 +18,7 @@
 
 #include "secateur/io/folder_update.hpp"
 
-namespace SECATEUR_NAMESPACE {
-namespace detail {
-
-/// The path with its folder made absolute and free of links. A link in last place is not followed.
-inline std::filesystem::path directory_entry_of(const std::filesystem::path& path) {
-  std::error_code code;
-  const std::filesystem::path whole = std::filesystem::absolute(path, code);
-  const std::filesystem::path folder =
-      code ? whole : std::filesystem::weakly_canonical(whole.parent_path(), code);
-  if (code) {
-    fail_on_file("write", path, code.value());
-  }
-  return folder / whole.filename();
-}
-
-}  // namespace detail
-
-namespace io {
+namespace SECATEUR_NAMESPACE::io {
 
 /// Files that replace their targets together, or not at all. Without `commit`, the destructor
 /// removes every trace. If the process dies instead, the next reader or writer in the folder undoes
@@ -157,19 +140,14 @@ class file_batch {
   /// Makes every file durable, then renames each over its target. If a rename fails, those before
   /// it are undone.
   void commit() {
-    // The long wait comes while the files have no names, so a kill during it leaves nothing.
-    for (const bool waits : {false, true}) {
-      for (const file* one : open_) {
-        one->send(waits);
-      }
-    }
+    send_all();
     std::set<std::filesystem::path> folders;
     for (file& one : files_) {
       one.home_->record(one.step_, one.removes_ ? 0 : finish(one), one.follows_removal_);
       folders.insert(one.target_.parent_path());
     }
     open_.clear();
-    for (const std::filesystem::path& folder : new_folders_) {
+    for (const std::filesystem::path& folder : new_folders_.paths()) {
       folders.insert(folder.parent_path());
     }
     // One rename is atomic as it is. Journals begin in the order of their paths, so that two
@@ -197,7 +175,7 @@ class file_batch {
     if (!files_.empty()) {
       files_.front().home_->close();
     }
-    new_folders_.clear();
+    new_folders_.keep();
     is_committed_ = true;
   }
 
@@ -216,8 +194,7 @@ class file_batch {
       for (auto& [folder, home] : batch->homes_) {
         home.discard();
       }
-      std::for_each(batch->new_folders_.rbegin(), batch->new_folders_.rend(),
-                    [](const std::filesystem::path& folder) { ::rmdir(folder.c_str()); });
+      batch->new_folders_.remove();
     }
   };
 
@@ -240,7 +217,7 @@ class file_batch {
     if (!exists && errno == ENAMETOOLONG) {
       detail::fail_on_file("write", target);
     }
-    make_folder(entry.parent_path());
+    new_folders_.make(entry.parent_path());
     const std::filesystem::path folder = home_of(entry);
     file one;
     one.batch_ = this;
@@ -282,8 +259,7 @@ class file_batch {
     one.is_named_ = true;
   }
 
-  /// Closes a file, which needs a name from then on.
-  void put_aside(file& one) {
+  void give_name(file& one) {
     const std::unique_lock lock = unless_cancelled();
     if (!one.is_named_ &&
         ::linkat(AT_FDCWD, link_to(one).c_str(), one.home_->staging(),
@@ -291,6 +267,11 @@ class file_batch {
       detail::fail_on_file("write", one.name_);
     }
     one.is_named_ = true;
+  }
+
+  /// Closes a file, which needs a name from then on.
+  void put_aside(file& one) {
+    give_name(one);
     if (!one.handle_.close()) {
       detail::fail_on_file("write", one.name_);
     }
@@ -304,33 +285,54 @@ class file_batch {
     }
   }
 
+  void open_again(file& one) {
+    const std::unique_lock lock = unless_cancelled();
+    open_staged(one, 0);
+  }
+
   void reopen(file& one) {
     if (one.handle_.get() < 0) {
       make_room();
-      const std::unique_lock lock = unless_cancelled();
-      open_staged(one, 0);
+      open_again(one);
       open_.push_back(&one);
+    }
+  }
+
+  /// Sends all files to the disk at once, so that their fsyncs find little left to do. The long
+  /// wait comes while they have no names, and a kill during it leaves nothing.
+  void send_all() {
+    for (file& one : files_) {
+      if (one.handle_.get() >= 0) {
+        one.send(false);
+      } else if (!one.removes_) {
+        open_again(one);
+        one.send(false);
+        put_aside(one);
+      }
+    }
+    for (const file* one : open_) {
+      one->send(true);
+    }
+    for (file* one : open_) {
+      if (files_.size() == 1 && !one->is_named_) {
+        const std::unique_lock lock = unless_cancelled();
+        one->is_named_ = one->home_->try_name_alone(one->handle_, link_to(*one).c_str());
+      }
+      give_name(*one);
     }
   }
 
   /// Makes a file durable and closes it. Returns its hash.
   std::uint64_t finish(file& one) {
     if (one.handle_.get() < 0) {
-      const std::unique_lock lock = unless_cancelled();
-      open_staged(one, 0);
+      open_again(one);
     }
-    if (one.old_mode_) {
+    if (one.old_mode_ && (*one.old_mode_ & 0600U) != 0600U) {
       ::fchmod(one.handle_.get(), *one.old_mode_);
     }
-    // The name comes first: on a file system with no journal, fsync must see that it has one.
-    const detail::descriptor copy(::fcntl(one.handle_.get(), F_DUPFD_CLOEXEC, 0));
-    if (copy.get() < 0) {
-      detail::fail_on_file("write", one.name_);
-    }
-    put_aside(one);
     const std::optional<std::uint64_t> hash =
-        ::fsync(copy.get()) == 0 ? detail::sample_hash(copy) : std::nullopt;
-    if (!hash) {
+        ::fsync(one.handle_.get()) == 0 ? detail::sample_hash(one.handle_) : std::nullopt;
+    if (!hash || !one.handle_.close()) {
       detail::fail_on_file("write", one.name_);
     }
     return *hash;
@@ -355,23 +357,6 @@ class file_batch {
     }
   }
 
-  void make_folder(const std::filesystem::path& folder) {
-    std::filesystem::path so_far;
-    for (const std::filesystem::path& part : folder) {
-      so_far /= part;
-      if (::access(so_far.c_str(), F_OK) != 0) {
-        new_folders_.push_back(so_far);  // first, so that no failure leaves the folder unlisted
-        if (::mkdir(so_far.c_str(), 0777) != 0) {
-          const int code = errno;
-          new_folders_.pop_back();
-          if (code != EEXIST) {  // as when another rank is a moment ahead
-            detail::fail_on_file("create", so_far, code);
-          }
-        }
-      }
-    }
-  }
-
   std::mutex mutex_;
   std::map<std::filesystem::path, detail::folder_update> homes_;
   std::deque<file> files_;
@@ -379,10 +364,9 @@ class file_batch {
   std::set<std::filesystem::path> added_;
   std::set<std::filesystem::path> removed_;
   std::vector<std::filesystem::path> roots_;
-  std::vector<std::filesystem::path> new_folders_;
+  detail::new_folders new_folders_;
   bool is_cancelled_ = false;
   bool is_committed_ = false;
 };
 
-}  // namespace io
-}  // namespace SECATEUR_NAMESPACE
+}  // namespace SECATEUR_NAMESPACE::io

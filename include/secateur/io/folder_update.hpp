@@ -5,13 +5,59 @@
 #include <filesystem>
 #include <span>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "secateur/io/journal.hpp"
 
 namespace SECATEUR_NAMESPACE::detail {
+
+/// The path with its folder made absolute and free of links. A link in last place is not followed.
+inline std::filesystem::path directory_entry_of(const std::filesystem::path& path) {
+  std::error_code code;
+  const std::filesystem::path whole = std::filesystem::absolute(path, code);
+  const std::filesystem::path folder =
+      code ? whole : std::filesystem::weakly_canonical(whole.parent_path(), code);
+  if (code) {
+    fail_on_file("write", path, code.value());
+  }
+  return folder / whole.filename();
+}
+
+/// The folders that a batch had to make.
+class new_folders {
+ public:
+  /// Makes a folder, and any missing one above it.
+  void make(const std::filesystem::path& folder) {
+    std::filesystem::path so_far;
+    for (const std::filesystem::path& part : folder) {
+      so_far /= part;
+      if (::access(so_far.c_str(), F_OK) != 0) {
+        made_.push_back(so_far);  // first, so that no failure leaves the folder unlisted
+        if (::mkdir(so_far.c_str(), 0777) != 0) {
+          const int code = errno;
+          made_.pop_back();
+          if (code != EEXIST) {  // as when another rank is a moment ahead
+            fail_on_file("create", so_far, code);
+          }
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] const std::vector<std::filesystem::path>& paths() const { return made_; }
+  void keep() { made_.clear(); }
+
+  /// Those that are empty.
+  void remove() {
+    for (; !made_.empty(); made_.pop_back()) {
+      ::rmdir(made_.back().c_str());
+    }
+  }
+
+ private:
+  std::vector<std::filesystem::path> made_;
+};
 
 /// Writes the first of the bytes, and says how many. `name` is for the message.
 inline std::size_t write_some(const descriptor& file, std::uint64_t offset,
@@ -61,6 +107,17 @@ class folder_update {
     return staging_.get();
   }
 
+  /// Names the unnamed file of a batch's only step without that folder. False if it cannot now.
+  bool try_name_alone(const descriptor& file, const char* link) {
+    lone_name_ = lone_file_name();
+    descriptor lock(::fcntl(file.get(), F_DUPFD_CLOEXEC, 0));
+    if (::flock(lock.get(), LOCK_EX | LOCK_NB) == 0 &&
+        ::linkat(AT_FDCWD, link, folder_.get(), lone_name_.c_str(), AT_SYMLINK_FOLLOW) == 0) {
+      lone_ = std::move(lock);
+    }
+    return lone_.get() >= 0;
+  }
+
   /// Notes what a step does, once its new file is whole. Call it for each in order.
   void record(std::size_t number, std::uint64_t hash, bool follows_removal) {
     using enum journal_step::action;
@@ -95,6 +152,14 @@ class folder_update {
   }
 
   void take_steps() {
+    if (lone_.get() >= 0) {
+      if (::renameat(folder_.get(), lone_name_.c_str(), folder_.get(), steps_[0].path.c_str()) !=
+          0) {
+        fail_on_file("replace", steps_[0].name);
+      }
+      lone_ = descriptor();
+      return;
+    }
     const int journal = staging_.get();
     // A second name keeps an old file while the new one replaces it atomically.
     for (std::size_t number = 0; is_open_ && number < steps_.size(); ++number) {
@@ -137,6 +202,10 @@ class folder_update {
 
   /// Undoes the steps unless they stand, and removes the hidden files. It allocates nothing.
   void discard() {
+    if (lone_.get() >= 0) {
+      ::unlinkat(folder_.get(), lone_name_.c_str(), 0);
+      lone_ = descriptor();
+    }
     if (std::exchange(is_open_, false) && !undo_steps(folder_.get(), staging_.get(), list_)) {
       staging_.abandon();  // with the only copies of old files
     }
@@ -158,6 +227,8 @@ class folder_update {
   staging_folder staging_;
   std::vector<step> steps_;
   std::string list_;
+  std::string lone_name_;
+  descriptor lone_;  ///< Holds the lock while the file has that name.
   bool is_open_ = false;
 };
 

@@ -148,7 +148,26 @@ class locked_folder {
 /// dead left does not take a listing of every file beside the target.
 inline std::string staging_area_name() { return concat(".secateur-", ::geteuid(), ".tmp"); }
 
+/// That of a file which needs no journal, for the moment before it is renamed. Its writer locks the
+/// file itself, and so saves making a folder.
+inline std::string lone_file_name() { return concat(".secateur-", ::geteuid(), ".new"); }
+
+inline void clear_dead_lone_file(int folder) {
+  const std::string name = lone_file_name();
+  const descriptor file(
+      ::openat(folder, name.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+  struct stat locked{};
+  struct stat named{};
+  if (file.get() >= 0 && ::flock(file.get(), LOCK_EX | LOCK_NB) == 0 &&
+      ::fstat(file.get(), &locked) == 0 &&
+      ::fstatat(folder, name.c_str(), &named, AT_SYMLINK_NOFOLLOW) == 0 &&
+      locked.st_ino == named.st_ino) {
+    ::unlinkat(folder, name.c_str(), 0);
+  }
+}
+
 inline void clear_dead_staging(int folder) {
+  clear_dead_lone_file(folder);
   const std::string name = staging_area_name();
   const descriptor area = open_folder(folder, name.c_str());
   if (area.get() < 0 || is_planted(folder, area.get())) {
