@@ -14,6 +14,7 @@ namespace {
 sigset_t stopping_signals;
 pthread_mutex_t output_lock = PTHREAD_MUTEX_INITIALIZER;
 output_batch* current_output = nullptr;
+bool has_had_output = false;
 bool has_written = false;
 
 /// Standard error may be a pipe that nobody reads.
@@ -21,6 +22,20 @@ void say_without_waiting(std::string_view text) {
   pollfd ready{STDERR_FILENO, POLLOUT, 0};
   if (::poll(&ready, 1, 100) == 1 && ready.revents == POLLOUT) {
     [[maybe_unused]] const ssize_t ignored = ::write(STDERR_FILENO, text.data(), text.size());
+  }
+}
+
+/// The last process to hold a removed file waits while the disk frees it, which for thousands of
+/// files or a huge one takes seconds. A child that does nothing but outlive us takes that on.
+void leave_files_to_a_child() {
+  int ends[2];
+  if (::pipe(ends) == 0 && ::fork() == 0) {
+    for (const int number : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO, ends[1]}) {
+      ::close(number);
+    }
+    pollfd parent_is_gone{ends[0], POLLIN, 0};
+    ::poll(&parent_is_gone, 1, -1);
+    ::_exit(0);
   }
 }
 
@@ -37,6 +52,9 @@ void* await_signal(void* /*unused*/) {
   }
   say_without_waiting(is_written ? "secateur: interrupted after the output was written whole\n"
                                  : "secateur: interrupted; nothing was written\n");
+  if (has_had_output) {
+    leave_files_to_a_child();
+  }
   ::pthread_sigmask(SIG_UNBLOCK, &stopping_signals, nullptr);
   std::raise(number);
   ::_exit(128 + number);  // as the first process of a container, which such signals do not end
@@ -64,6 +82,7 @@ void stop_on_signals() {
 output_batch::output_batch() {
   ::pthread_mutex_lock(&output_lock);
   current_output = this;
+  has_had_output = true;
   ::pthread_mutex_unlock(&output_lock);
 }
 

@@ -135,7 +135,6 @@ inline int cgroup_quota(const std::string& root = "") {
 #if defined(__linux__) && !defined(__ANDROID__)
 
 // Weak, so that no program has to link libdl. One without it has loaded no OpenMP to ask.
-static void* open_library(const char*, int) __attribute__((weakref("dlopen")));
 static void* find_in_library(void*, const char*) __attribute__((weakref("dlsym")));
 static int close_library(void*) __attribute__((weakref("dlclose")));
 
@@ -185,6 +184,9 @@ class process_cores {
           return found.count == 4 ? 1 : 0;
         },
         &loaded);
+    // By name, since a static program that mentions dlopen gets a warning from the linker.
+    const auto open_library = reinterpret_cast<void* (*)(const char*, int)>(
+        find_in_library != nullptr ? find_in_library(RTLD_DEFAULT, "dlopen") : nullptr);
     // A second runtime has only the place to which the first had pinned it, so each is asked.
     const cpu_set_t own = cores_;
     for (int i = 0; i < loaded.count && open_library != nullptr; ++i) {

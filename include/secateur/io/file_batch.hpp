@@ -100,6 +100,7 @@ class file_batch {
     one.follows_removal_ = removed_.contains(entry);
     one.handle_ = detail::open_unnamed(AT_FDCWD, entry.parent_path().c_str());
     if (one.handle_.get() < 0 || ::access(link_to(one).c_str(), F_OK) != 0) {
+      has_only_unnamed_ = false;
       open_staged(one, O_CREAT | O_EXCL);
     }
     open_.push_back(&one);
@@ -157,42 +158,30 @@ class file_batch {
         begin(home);
       }
     }
-    const std::unique_lock lock = unless_cancelled();
-    // Whatever fails from here on, the old files are back before the caller hears of it.
-    const std::unique_ptr<file_batch, discarding> at_the_end(this);
-    for (auto& [folder, home] : homes_) {
-      home.take_steps();
-    }
-    for (const std::filesystem::path& folder : folders) {
-      detail::sync_folder(AT_FDCWD, folder.c_str());
-    }
-    // That of the first file last, since until then running the job again gives the same result.
-    for (auto& [folder, home] : homes_) {
-      if (&home != files_.front().home_) {
-        home.close();
-      }
-    }
-    if (!files_.empty()) {
-      files_.front().home_->close();
-    }
-    new_folders_.keep();
-    is_committed_ = true;
+    replace_targets(folders);
+    held_.release();
   }
 
   /// Removes every trace now; later calls that would leave one fail. Another thread may call it at
   /// any time, as on a signal. False if the batch has committed, which it may first wait for.
   bool cancel() {
     const std::lock_guard lock(mutex_);
+    if (!is_committed_ && !is_cancelled_) {
+      discarding()(this);
+    }
     is_cancelled_ = true;
-    discarding()(this);
     return !is_committed_;
   }
 
  private:
   struct discarding {
     void operator()(file_batch* batch) const {
+      // A file system that needs a name for every open file, as NFS does, would keep the folder.
+      if (batch->has_only_unnamed_ && batch->files_.size() > 1) {
+        batch->held_.reserve(2 * batch->files_.size());
+      }
       for (auto& [folder, home] : batch->homes_) {
-        home.discard();
+        home.discard(&batch->held_);
       }
       batch->new_folders_.remove();
     }
@@ -338,6 +327,29 @@ class file_batch {
     return *hash;
   }
 
+  void replace_targets(const std::set<std::filesystem::path>& folders) {
+    const std::unique_lock lock = unless_cancelled();
+    // Whatever fails from here on, the old files are back before the caller hears of it.
+    const std::unique_ptr<file_batch, discarding> at_the_end(this);
+    for (auto& [folder, home] : homes_) {
+      home.take_steps();
+    }
+    for (const std::filesystem::path& folder : folders) {
+      detail::sync_folder(AT_FDCWD, folder.c_str());
+    }
+    // That of the first file last, since until then running the job again gives the same result.
+    for (auto& [folder, home] : homes_) {
+      if (&home != files_.front().home_) {
+        home.close();
+      }
+    }
+    if (!files_.empty()) {
+      files_.front().home_->close();
+    }
+    new_folders_.keep();
+    is_committed_ = true;
+  }
+
   void begin(detail::folder_update& home) {
     const auto patience = std::chrono::steady_clock::now() + std::chrono::seconds(30);
     for (bool is_first = true;; is_first = false) {
@@ -365,6 +377,8 @@ class file_batch {
   std::set<std::filesystem::path> removed_;
   std::vector<std::filesystem::path> roots_;
   detail::new_folders new_folders_;
+  detail::held_files held_;
+  bool has_only_unnamed_ = true;
   bool is_cancelled_ = false;
   bool is_committed_ = false;
 };

@@ -201,7 +201,7 @@ class folder_update {
   }
 
   /// Undoes the steps unless they stand, and removes the hidden files. It allocates nothing.
-  void discard() {
+  void discard(held_files* held = nullptr) {
     if (lone_.get() >= 0) {
       ::unlinkat(folder_.get(), lone_name_.c_str(), 0);
       lone_ = descriptor();
@@ -209,7 +209,7 @@ class folder_update {
     if (std::exchange(is_open_, false) && !undo_steps(folder_.get(), staging_.get(), list_)) {
       staging_.abandon();  // with the only copies of old files
     }
-    staging_.remove();
+    staging_.remove(held);
   }
 
  private:

@@ -98,6 +98,59 @@ class numbered_name {
   std::array<char, 40> text_{};
 };
 
+/// Keeps files alive while they lose their names. Freeing a file can take the disk far longer than
+/// removing its name, and this lets that wait. Mappings need no descriptors, and nothing allocates.
+class held_files {
+ public:
+  held_files() = default;
+  held_files(const held_files&) = delete;
+  held_files& operator=(const held_files&) = delete;
+  ~held_files() { release(); }
+
+  /// Until this is called, and beyond this many, files are not held.
+  void reserve(std::size_t count) {
+    if (room_ == 0) {
+      void* const pages =
+          ::mmap(nullptr, count * page(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      pages_ = static_cast<std::byte*>(pages);
+      room_ = pages != MAP_FAILED ? count : 0;
+    }
+  }
+
+  void hold(int folder, const char* name) {
+    if (used_ < room_) {
+      const descriptor file(::openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+      if (file.get() < 0) {
+        return;
+      }
+      const bool is_held = ::mmap(pages_ + used_ * page(), page(), PROT_NONE,
+                                  MAP_PRIVATE | MAP_FIXED, file.get(), 0) != MAP_FAILED;
+      if (is_held) {
+        ++used_;
+      } else {
+        room_ = used_;  // the page may no longer be ours to unmap
+      }
+    }
+  }
+
+  /// One at a time, so that a signal can end the process in between.
+  void release() {
+    if (room_ > used_) {
+      ::munmap(pages_ + used_ * page(), (room_ - used_) * page());
+    }
+    for (room_ = 0; used_ > 0; --used_) {
+      ::munmap(pages_ + (used_ - 1) * page(), page());
+    }
+  }
+
+ private:
+  static std::size_t page() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+  std::byte* pages_ = nullptr;
+  std::size_t room_ = 0;
+  std::size_t used_ = 0;
+};
+
 /// The folder of one writer, who may be this one, a live one or a dead one.
 class locked_folder {
  public:
@@ -125,9 +178,12 @@ class locked_folder {
   }
 
   /// Removes the files in it, and then the folder, which has this name by now.
-  void remove(int above, const char* name) {
+  void remove(int above, const char* name, held_files* held = nullptr) {
     for_each_entry(get(), [&](const char* entry) {
       if (std::string_view(entry) != lock_name) {
+        if (held != nullptr) {
+          held->hold(get(), entry);
+        }
         ::unlinkat(get(), entry, 0);
       }
     });
@@ -225,9 +281,9 @@ class staging_folder {
     return true;
   }
 
-  void remove() {
+  void remove(held_files* held = nullptr) {
     if (get() >= 0) {
-      own_.remove(folder_, path_.c_str());
+      own_.remove(folder_, path_.c_str(), held);
       ::unlinkat(folder_, area_.c_str(), AT_REMOVEDIR);
     }
   }
