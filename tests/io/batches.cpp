@@ -292,7 +292,7 @@ TEST_CASE(
     here.write("m/.secateur-journal/old.0", "planted");
     here.write("m/.secateur-journal/list",
                (record.empty() ? "d 0 " + (here / "planted").string() : record) + '\0');
-    const std::string said = error_from([&] { return here.counts(); });
+    std::string said = error_from([&] { return here.counts(); });
     std::filesystem::remove_all(here / "m/.secateur-journal");
     CHECK((here.snapshot() == before));
     return said;
