@@ -337,6 +337,8 @@ CLI::App* add_export(CLI::App& app, export_options& options) {
       ->required()
       ->check(CLI::IsMember({"compressed-tensors"}, CLI::ignore_case).description(""))
       ->type_name("compressed-tensors");
+  command.add_flag("--unverified", options.unverified,
+                   "Also write a model type that transformers is not known to load packed");
   add_rewrite_options(command, options);
   command.get_option("IN")->description("A model folder with codes and a config.json");
   return &command;

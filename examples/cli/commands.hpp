@@ -83,7 +83,9 @@ struct pack_options : rewrite_options {
 
 struct unpack_options : rewrite_options {};
 
-struct export_options : rewrite_options {};
+struct export_options : rewrite_options {
+  bool unverified = false;
+};
 
 struct inspect_options {
   std::string input;

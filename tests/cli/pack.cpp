@@ -230,8 +230,9 @@ TEST_CASE("export refuses by name what compressed-tensors cannot take") {
   CHECK(forms.at("up.weight") == "pack-quantized");
   CHECK(forms.at("embed.weight") == "dense");
   CHECK(!std::filesystem::exists(here / "out"));
-  here.write("q/config.json", R"({"model_type": "gpt2"})");
-  here.refuses("are Conv1D", "export q" + to);
+  here.write("q/config.json", R"({"model_type": "llava", "vision_config": {"model_type": "new"}})");
+  here.refuses("the model type \"new\" is not known to load", "export q" + to);
+  here.ok("export q" + to + " --unverified --dry-run");
   here.write("q/config.json", R"({"quantization_config": {}})");
   here.refuses("has a quantization_config already", "export q" + to);
 }

@@ -330,6 +330,10 @@ TEST_CASE("a model folder gets pack-quantized weights in the place of its own") 
   CHECK(config["config_groups"]["group_0"]["weights"]["group_size"] == 4);
   CHECK(config["ignore"].dump() == R"(["b","lm_head"])");
 
+  here.write("in/config.json", R"({"model_type": "dinov2"})");
+  CHECK_ERROR("cannot load \"dinov2\"",
+              sec::io::compressed_tensors_writer(batch, source, here / "other"));
+
   std::filesystem::rename(here / "in/config.json", here / "private.json");
   std::filesystem::create_symlink("../private.json", here / "in/config.json");
   CHECK_ERROR("a link leads out of it",

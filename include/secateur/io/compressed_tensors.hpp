@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "secateur/io/model_editor.hpp"
+#include "secateur/io/transformers_loader.hpp"
 #include "secateur/packed/pack_quantized.hpp"
 
 // Model folders in the `pack-quantized` format of compressed-tensors, which transformers loads.
@@ -36,16 +37,10 @@ inline nlohmann::ordered_json config_group(const pack_quantized_scheme& scheme) 
           {"output_activations", nullptr}};
 }
 
-}  // namespace detail
+using module_schemes = std::map<std::string, pack_quantized_scheme>;
 
-namespace io {
-
-/// The JSON for the "quantization_config" entry of a model's config.json. Keys are the names of
-/// modules, such as "model.layers.0.mlp.up_proj". `ignored` are those with a matrix that is left
-/// as it is, for engines that want every one accounted for.
-[[nodiscard]] inline std::string quantization_config(
-    const std::map<std::string, pack_quantized_scheme>& modules,
-    const std::vector<std::string>& ignored = {}) {
+/// One entry for each scheme, whose targets are the names of its modules.
+inline std::vector<nlohmann::ordered_json> config_groups(const module_schemes& modules) {
   using strategy = pack_quantized_scheme::strategy_type;
   std::set<std::tuple<int, bool, std::int64_t>> in_groups;
   for (const auto& [name, scheme] : modules) {
@@ -54,7 +49,7 @@ namespace io {
     }
   }
   std::vector<nlohmann::ordered_json> schemes;
-  auto groups = nlohmann::ordered_json::object();
+  std::vector<nlohmann::ordered_json> groups;
   for (auto [name, scheme] : modules) {
     // A row as long as one group has the same tensors either way, and some loaders take only one
     // scheme for a model.
@@ -62,90 +57,54 @@ namespace io {
         in_groups.contains({scheme.bits, scheme.symmetric, scheme.group_size})) {
       scheme.strategy = strategy::group;
     }
-    const nlohmann::ordered_json group = detail::config_group(scheme);
+    const nlohmann::ordered_json group = config_group(scheme);
     const auto place = std::find(schemes.begin(), schemes.end(), group) - schemes.begin();
-    const std::string key = detail::concat("group_", place);
     if (place == std::ssize(schemes)) {
-      groups[key] = schemes.emplace_back(group);
+      groups.push_back(schemes.emplace_back(group));
     }
-    groups[key]["targets"].push_back(name);
+    (*(groups.begin() + place))["targets"].push_back(name);
   }
-  return detail::json_text({{"quant_method", "compressed-tensors"},
-                            {"format", "pack-quantized"},
-                            {"quantization_status", "compressed"},
-                            {"config_groups", groups},
-                            {"ignore", ignored}},
-                           2);
+  return groups;
+}
+
+inline nlohmann::ordered_json config_entry(const std::vector<nlohmann::ordered_json>& groups,
+                                           const std::vector<std::string>& ignored) {
+  auto named = nlohmann::ordered_json::object();
+  for (const nlohmann::ordered_json& group : groups) {
+    named[concat("group_", named.size())] = group;
+  }
+  return {{"quant_method", "compressed-tensors"},
+          {"format", "pack-quantized"},
+          {"quantization_status", "compressed"},
+          {"config_groups", named},
+          {"ignore", ignored}};
+}
+
+/// Under any scheme for the experts but FP8, transformers drops the dense tensors that it stacks or
+/// joins. This one is for the experts, and matches no module.
+inline nlohmann::ordered_json dense_experts_group() {
+  const nlohmann::ordered_json weights{{"type", "float"}, {"num_bits", 8}, {"strategy", "tensor"}};
+  return {{"format", "float-quantized"},
+          {"weights", weights},
+          {"targets", std::vector<std::string>{"re:(?!)experts are dense"}}};
+}
+
+}  // namespace detail
+
+namespace io {
+
+/// The JSON for the "quantization_config" entry of a model's config.json. Keys are the names of
+/// modules in the loaded model, such as "model.layers.0.mlp.up_proj". `ignored` are those with a
+/// matrix that is left as it is, for engines that want every one accounted for.
+[[nodiscard]] inline std::string quantization_config(
+    const std::map<std::string, pack_quantized_scheme>& modules,
+    const std::vector<std::string>& ignored = {}) {
+  return detail::json_text(detail::config_entry(detail::config_groups(modules), ignored), 2);
 }
 
 }  // namespace io
 
 namespace detail {
-
-inline constexpr const char* model_config_name = "config.json";
-
-/// The config.json of a model folder that can be exported.
-class model_config {
- public:
-  explicit model_config(const io::safetensors_model& model) {
-    if (!model.is_folder()) {
-      fail(model.entry().string(), " is not a model folder, whose ", model_config_name,
-           " must get an entry");
-    }
-    const std::string where = (model.entry().parent_path() / model_config_name).string();
-    model_bounds(model.entry()).require_readable(model_config_name);
-    text_ = without_byte_order_mark(mapped_file(where).text());
-    json_cursor json(text_);
-    std::string type;
-    json.members([&](const std::string& key) {
-      const json_kind kind = json.peek();
-      if (key == "quantization_config") {
-        fail(where, " has a quantization_config already");
-      } else if (key == "model_type" && kind == json_kind::text) {
-        type = json.text();
-      } else if (key == "tie_word_embeddings" && kind == json_kind::word) {
-        may_tie_ = json.word() != "false";
-      } else {
-        json.skip();
-      }
-      last_value_end_ = json.offset();
-    });
-    json.finish();
-    if (!json.ok() || last_value_end_ == 0) {
-      fail(where, " is not a model's configuration: ", json.ok() ? "it is empty" : json.fault());
-    }
-    // compressed-tensors would pass over such layers, and leave them with random weights.
-    for (const char* known : {"clvp", "decision_transformer", "gpt2", "imagegpt", "openai-gpt"}) {
-      if (type == known) {
-        fail(where, ": the layers of ", type,
-             " are Conv1D, and compressed-tensors packs only Linear and Embedding");
-      }
-    }
-  }
-
-  /// Whether lm_head may share the weight of the embedding.
-  [[nodiscard]] bool may_tie_embeddings() const { return may_tie_; }
-
-  /// The same text, with one more entry.
-  [[nodiscard]] std::string with_quantization(std::string_view json) const {
-    std::string entry = ",\n  \"quantization_config\": ";
-    for (const char letter : json) {
-      entry.append(1, letter).append(letter == '\n' ? 2 : 0, ' ');
-    }
-    return std::string(text_).insert(last_value_end_, entry);
-  }
-
- private:
-  std::string text_;
-  std::size_t last_value_end_ = 0;
-  bool may_tie_ = true;
-};
-
-/// The module that a tensor is the weight of; empty if there is none.
-inline std::string module_of_weight(const std::string& name) {
-  constexpr std::string_view ending = ".weight";
-  return name.ends_with(ending) ? name.substr(0, name.size() - ending.size()) : "";
-}
 
 /// Gathers what config.json must say, while the weights go to an editor.
 class pack_quantized_modules {
@@ -178,17 +137,53 @@ class pack_quantized_modules {
 
   [[nodiscard]] bool empty() const { return schemes_.empty(); }
 
-  void write_config(io::file_batch& batch, const model_config& config,
-                    const std::filesystem::path& folder) const {
+  /// The new config.json. Refuses what the loader would not take.
+  [[nodiscard]] std::string config_text(const transformers_loader& loader) const {
     std::vector<std::string> ignored;
     std::copy_if(matrices_.begin(), matrices_.end(), std::back_inserter(ignored),
                  [&](const std::string& module) { return !schemes_.contains(module); });
-    const std::string text = config.with_quantization(io::quantization_config(schemes_, ignored));
-    batch.add(folder / model_config_name, std::as_bytes(std::span(text)));
+    const bool by_name = loader.must_go_by_name() || config_groups(schemes_).size() > 1;
+    module_schemes experts;
+    module_schemes others;
+    for (const auto& [module, scheme] : schemes_) {
+      if (by_name && !(loader.may_go_by_name() && loader.takes_packed_by_name(module))) {
+        fail("transformers cannot load ", in_quotes(module), " of ", loader.families(), " packed",
+             loader.must_go_by_name() ? "" : " in a model with several schemes; give all one");
+      }
+      (is_expert(module) ? experts : others)[module] = scheme;
+    }
+
+    std::vector<nlohmann::ordered_json> groups = config_groups(others);
+    // If a user asks for "dequantize", the first scheme is applied to all. The one with most bits
+    // then fails, where another could give wrong values.
+    const auto bits = [](const auto& group) { return group["weights"]["num_bits"]; };
+    std::stable_sort(groups.begin(), groups.end(),
+                     [&](const auto& a, const auto& b) { return bits(a) > bits(b); });
+    for (nlohmann::ordered_json& group : groups) {
+      if (loader.finds_names()) {
+        group["targets"] = std::vector{loader.target_for(group["targets"])};
+      }
+    }
+    const auto dense_expert = std::ranges::find_if(ignored, is_expert);
+    if (!experts.empty()) {
+      std::vector<nlohmann::ordered_json> stacked = config_groups(experts);
+      if (dense_expert != ignored.end() || stacked.size() > 1 ||
+          !experts.begin()->second.symmetric) {
+        fail("transformers loads the experts of ", loader.families(), ", such as ",
+             in_quotes(experts.begin()->first), ", packed only if all have one symmetric scheme");
+      }
+      stacked[0]["targets"] = std::vector<std::string>{R"(re:.*\.experts\.\d+\..*)"};
+      groups.push_back(stacked[0]);
+    } else if (dense_expert != ignored.end() || loader.joins_tensors()) {
+      groups.push_back(dense_experts_group());
+    }
+    nlohmann::ordered_json entry = config_entry(groups, ignored);
+    entry["dequantize"] = !by_name;
+    return loader.with_quantization(json_text(entry, 2));
   }
 
  private:
-  std::map<std::string, pack_quantized_scheme> schemes_;
+  module_schemes schemes_;
   std::set<std::string> matrices_{"lm_head"};  // which is in no file when it is tied
 };
 
@@ -196,18 +191,31 @@ class pack_quantized_modules {
 
 namespace io {
 
+struct compressed_tensors_options {
+  /// Writes a family too that transformers is not known to load with packed weights.
+  bool unverified = false;
+};
+
 /// Writes a model folder again with some weights in the `pack-quantized` format, and says so in
 /// its config.json. Shards and other files are treated as by `model_writer`. The source and the
-/// batch must outlive the writer.
+/// batch must outlive the writer. What transformers would not load is an error that names it.
 class compressed_tensors_writer {
  public:
   compressed_tensors_writer(file_batch& batch, const safetensors_model& source,
-                            const std::filesystem::path& target)
+                            const std::filesystem::path& target,
+                            const compressed_tensors_options& options = {})
       : batch_(batch),
         source_(source),
         target_(target),
-        config_(source),
+        loader_(source, options.unverified),
         editor_(&batch, source, target, {detail::model_config_name}) {}
+
+  /// Whether transformers takes that weight packed. It does not take one that it splits, for one.
+  [[nodiscard]] bool can_replace(const std::string& name) const {
+    const std::string module = detail::module_of_weight(name);
+    return !module.empty() && (loader_.must_go_by_name() ? loader_.takes_packed_by_name(module)
+                                                         : loader_.takes_packed(module));
+  }
 
   /// Puts `weight` in the place of the tensor "MODULE.weight", whose shape and dtype it must have.
   /// The module must be a Linear whose weight nothing shares. `weight` need not outlast the call.
@@ -218,6 +226,10 @@ class compressed_tensors_writer {
     if (module.empty() || old == nullptr || file == nullptr) {
       detail::fail("the model has no weight ", detail::in_quotes(name), " left to replace");
     }
+    if (!can_replace(name)) {
+      detail::fail("transformers cannot load ", detail::in_quotes(name), " of ", loader_.families(),
+                   " packed");
+    }
     const dtype type = weight.weight_scale().dtype();
     if (old->floating_dtype() != type || old->view().shape() != weight.weight_shape()) {
       detail::fail("tensor ", detail::in_quotes(name), " is ", old->dtype, " ", old->shape_text(),
@@ -227,7 +239,8 @@ class compressed_tensors_writer {
     editor_.remove(name);
   }
 
-  /// Writes the files. Call it once, before the batch commits.
+  /// Writes the files. Call it once, before the batch commits. Experts must all have been replaced,
+  /// in one symmetric scheme, or none, and most families take only one scheme.
   void finish() {
     if (modules_.empty()) {
       detail::fail("no weight of ", source_.entry().string(), " was replaced");
@@ -235,15 +248,16 @@ class compressed_tensors_writer {
     for (const stored_tensor& tensor : source_.tensors()) {
       modules_.mention(tensor.name, tensor.shape.size());
     }
+    const std::string config = modules_.config_text(loader_);
     editor_.finish();
-    modules_.write_config(batch_, config_, target_);
+    batch_.add(target_ / detail::model_config_name, std::as_bytes(std::span(config)));
   }
 
  private:
   file_batch& batch_;
   const safetensors_model& source_;
   std::filesystem::path target_;
-  detail::model_config config_;
+  detail::transformers_loader loader_;
   detail::model_editor editor_;
   detail::pack_quantized_modules modules_;
 };

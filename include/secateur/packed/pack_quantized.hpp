@@ -48,13 +48,60 @@ inline pack_quantized_scheme pack_quantized_scheme_of(const any_grid& grid, cons
   return {grid.bits(), grid.is_symmetric(), !by_rows ? tensor : whole_rows ? channel : group, size};
 }
 
-/// Zero points as distances from the lowest code of their type.
+template <class Space>
+pack_quantized_scheme pack_quantized_scheme_of(const quantized_tensor<Space>& in, dtype model) {
+  return pack_quantized_scheme_of(in.params().grid(), in.params().view(in.shape()).units(), model);
+}
+
+inline tiling units_of(const pack_quantized_scheme& scheme, const shape& matrix) {
+  const bool whole = scheme.strategy == pack_quantized_scheme::strategy_type::tensor;
+  return {matrix, blocks{shape{whole ? matrix[0] : 1, scheme.group_size}}};
+}
+
+/// Whether `wide` can store any weight of the scheme `own` with the same values.
+inline bool holds(const pack_quantized_scheme& wide, const pack_quantized_scheme& own) {
+  using enum pack_quantized_scheme::strategy_type;
+  const bool shares_less = wide.strategy == group
+                               ? wide.group_size > 0 && own.group_size % wide.group_size == 0
+                               : own.strategy <= wide.strategy;
+  return shares_less && wide.bits >= own.bits && wide.bits <= 8 &&
+         (own.symmetric || !wide.symmetric);
+}
+
+inline pack_quantized_scheme widened(const pack_quantized_scheme& own,
+                                     std::optional<pack_quantized_scheme> wide,
+                                     std::int64_t columns) {
+  if (!wide) {
+    return own;
+  }
+  if (!holds(*wide, own)) {
+    fail("a scheme of ", wide->bits, " bits in groups of ", wide->group_size,
+         " cannot hold codes of ", own.bits, " bits in groups of ", own.group_size,
+         "; it needs as many bits, their zero points, and scales that are shared no further");
+  }
+  if (wide->strategy != pack_quantized_scheme::strategy_type::group) {
+    wide->group_size = columns;
+  }
+  return *wide;
+}
+
+/// Codes as distances from the lowest code of a type that may have more bits.
+struct widened_codes {
+  offset_codes codes;
+  std::uint32_t added;
+
+  SECATEUR_HD std::uint32_t operator[](std::int64_t index) const { return codes[index] + added; }
+};
+
+/// Zero points likewise. Those of a symmetric grid, which has no `data`, are in the middle.
 struct offset_zero_points {
   const float* data;
-  int lowest;
+  std::int64_t repeats;
+  int added;
 
   SECATEUR_HD std::uint32_t operator[](std::int64_t index) const {
-    return static_cast<std::uint32_t>(static_cast<int>(data[index]) - lowest);
+    const int own = data != nullptr ? static_cast<int>(data[index / repeats]) : 0;
+    return static_cast<std::uint32_t>(own + added);
   }
 };
 
@@ -91,11 +138,12 @@ struct pack_line {
 
 struct store_scale_as {
   const float* scales;
+  std::int64_t repeats;
   dtype type;
   std::byte* out;
 
   SECATEUR_HD void operator()(std::int64_t index) const {
-    store_as(type, out + index * size_of(type), scales[index]);
+    store_as(type, out + index * size_of(type), scales[index / repeats]);
   }
 };
 
@@ -121,32 +169,40 @@ class pack_quantized_tensor {
   /// As `to_pack_quantized`.
   template <executor Executor>
   SECATEUR_INLINE pack_quantized_tensor(Executor& ex, const quantized_tensor<Space>& in,
-                                        dtype model)
-      : units_(in.params().view(in.shape()).units()),
+                                        dtype model,
+                                        const std::optional<pack_quantized_scheme>& wider = {})
+      : scheme_(detail::widened(detail::pack_quantized_scheme_of(in, model), wider,
+                                in.shape().rank() == 2 ? in.shape()[1] : 0)),
+        units_(detail::units_of(scheme_, in.shape())),
         dtype_(model),
-        scheme_(detail::pack_quantized_scheme_of(in.params().grid(), units_, model)),
         words_(detail::make_buffer<Space>(ex, bytes(packed_shape().size() * 4))),
         scales_(detail::make_buffer<Space>(ex, bytes(units_.grid().size() * size_of(model)))),
         zero_points_(detail::make_buffer<Space>(
             ex, scheme_.symmetric ? 0 : bytes(zero_point_shape().size() * 4))) {
     using ops = detail::backend<Executor>;
+    const any_grid& grid = in.params().grid();
     const int bits = scheme_.bits;
+    const int middle = 1 << (bits - 1);
+    const int added = middle - (1 << (grid.bits() - 1));
     const std::int64_t rows = in.shape()[0];
     const std::int64_t columns = in.shape()[1];
+    // Each unit of the codes is a run of this many units of a wider scheme.
+    const std::int64_t repeats = units_.grid().size() / in.params().scales().size();
+    const detail::widened_codes codes{detail::offset_codes(in), static_cast<std::uint32_t>(added)};
     ops::require_reachable(ex, in.codes());
-    ops::for_each(ex, rows, columns,
-                  detail::pack_line<detail::offset_codes>{
-                      detail::offset_codes(in), static_cast<std::int32_t*>(words_.data()), bits,
-                      columns, 1, columns, words_for(columns)});
+    ops::for_each(
+        ex, rows, columns,
+        detail::pack_line<detail::widened_codes>{codes, static_cast<std::int32_t*>(words_.data()),
+                                                 bits, columns, 1, columns, words_for(columns)});
     ops::for_each(ex, units_.grid().size(), 4,
-                  detail::store_scale_as{in.params().scales().data(), model,
+                  detail::store_scale_as{in.params().scales().data(), repeats, model,
                                          static_cast<std::byte*>(scales_.data())});
     if (scheme_.symmetric) {
       return;
     }
     const detail::offset_zero_points zero_points{
-        in.params().zero_points().data(),
-        in.params().grid().as_int().is_signed ? -(1 << (bits - 1)) : 0};
+        grid.is_symmetric() ? nullptr : in.params().zero_points().data(), repeats,
+        grid.is_symmetric() || grid.as_int().is_signed ? middle : added};
     if (has_one_scale()) {
       ops::for_each(ex, 1, 1,
                     detail::store_signed_zero_point{
@@ -213,9 +269,9 @@ class pack_quantized_tensor {
     return has_one_scale() ? shape{1} : shape{words_for(weight_shape()[0]), units_.grid()[1]};
   }
 
+  pack_quantized_scheme scheme_;
   tiling units_;
   dtype dtype_;
-  pack_quantized_scheme scheme_;
   detail::buffer<Space> words_;
   detail::buffer<Space> scales_;
   detail::buffer<Space> zero_points_;
@@ -225,12 +281,13 @@ inline namespace SECATEUR_BASELINE {
 
 /// Repacks the codes of a matrix for a model of this dtype. They must be integers of at most 8
 /// bits, with scales in that dtype for the tensor, for each row, or for whole groups along a row;
-/// any other scheme is an error that names it.
+/// any other scheme is an error that names it. `wider` stores the same values in a scheme with more
+/// bits, smaller groups or zero points, for a loader that takes one scheme for a model.
 template <executor Executor, class Space>
-[[nodiscard]] pack_quantized_tensor<Space> to_pack_quantized(Executor& ex,
-                                                             const quantized_tensor<Space>& in,
-                                                             dtype model) {
-  return {ex, in, model};
+[[nodiscard]] pack_quantized_tensor<Space> to_pack_quantized(
+    Executor& ex, const quantized_tensor<Space>& in, dtype model,
+    const std::optional<pack_quantized_scheme>& wider = {}) {
+  return {ex, in, model, wider};
 }
 
 }  // namespace SECATEUR_BASELINE
