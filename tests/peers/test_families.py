@@ -123,7 +123,8 @@ def exporter(secateur, tmp_path):
 def three_classes(family):
     """The one that is saved, one with another head, and AutoModel."""
     kinds = classes_of(family)
-    return [*kinds[:-1][:2], AutoModel] if len(kinds) > 1 else kinds
+    heads = 1 if family == "detr" else 2  # Its two tasks cannot open each other's files.
+    return [*kinds[:-1][:heads], AutoModel] if len(kinds) > 1 else kinds
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -157,8 +157,8 @@ class pack_quantized_modules {
     // If a user asks for "dequantize", the first scheme is applied to all. The one with most bits
     // then fails, where another could give wrong values.
     const auto bits = [](const auto& group) { return group["weights"]["num_bits"]; };
-    std::stable_sort(groups.begin(), groups.end(),
-                     [&](const auto& a, const auto& b) { return bits(a) > bits(b); });
+    std::sort(groups.begin(), groups.end(),
+              [&](const auto& a, const auto& b) { return bits(a) > bits(b); });
     for (nlohmann::ordered_json& group : groups) {
       if (loader.finds_names()) {
         group["targets"] = std::vector{loader.target_for(group["targets"])};
