@@ -215,13 +215,14 @@ def check_zero_redundancy():
 
 
 def check_writing_shards():
-    model = sharded(net())
-    secateur.Pruner(model, {"rules": [{"sparsity": 0.5}]}).next_round()
-    plain, weight = net(), model[3].weight
-    plain.load_state_dict(full(model.state_dict()))
-    with torch.no_grad():
-        weight.add_(weight == 0)
-    assert_same(model(pictures(0)[0]), plain(pictures(0)[0]))
+    for is_sharded_first in (False, True):
+        model, plain = sharded(net()) if is_sharded_first else net(), net()
+        secateur.Pruner(model, {"rules": [{"sparsity": 0.5}]}).next_round()
+        plain.load_state_dict(full(model.state_dict()))
+        for weight in list((model if is_sharded_first else sharded(model)).parameters()):
+            with torch.no_grad():
+                weight.add_(weight == 0)
+        assert_same(model(pictures(0)[0]), plain(pictures(0)[0]))
 
 
 def check_lightning():

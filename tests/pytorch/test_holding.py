@@ -206,6 +206,7 @@ def test_masks_follow_a_weight_into_and_out_of_normalisation():
     parametrizations.orthogonal(model[0])
     with pytest.raises(secateur.Error, match=r'parametrization now computes "0\.weight"'):
         pruner.apply()
+    torch.optim.SGD(mlp().parameters()).step()  # another model is not concerned
 
 
 @pytest.mark.parametrize("made_first", [False, True])
@@ -221,6 +222,41 @@ def test_an_average_has_the_masks_of_its_model(made_first):
         pruner.next_round()
         average.update_parameters(model)
         assert_same(average.state_dict()["module.0.weight"] == 0, model[0].weight == 0)
+
+
+GRADUAL = {"rules": [{"sparsity": 0.75}], "schedule": {"curve": "linear", "rounds": 3}}
+
+
+@pytest.mark.parametrize("make", [mlp, lambda: parametrizations.weight_norm(mlp()[0])])
+@pytest.mark.parametrize("masks_first", [False, True])
+def test_going_back_to_an_earlier_round_loses_no_weight_in_either_order(make, masks_first):
+    model = make()
+    pruner = secateur.Pruner(model, GRADUAL)
+    pruner.next_round()
+    weights, state = copy.deepcopy(model.state_dict()), pruner.state_dict()
+    masks = pruner.export_masks()
+    for restore in (lambda: pruner.load_state_dict(state), lambda: pruner.import_masks(masks)):
+        pruner.tighten()
+        steps = [lambda: model.load_state_dict(weights), lambda: model.to("cpu"), restore]
+        for step in steps[:: -1 if masks_first else 1]:
+            step()
+        assert_same(model.state_dict(), weights)
+
+
+def test_a_hand_written_average_gets_the_masks_and_other_copies_keep_their_own():
+    model = mlp()
+    pruner = secateur.Pruner(model, GRADUAL)
+    average, trained, shrunk, best = (copy.deepcopy(model) for _ in range(4))
+    for round_ in range(3):
+        pruner.next_round()
+        if round_ == 0:
+            in_place(best, model.state_dict())
+        for key, weight in model.state_dict().items():
+            average.state_dict()[key].lerp_(weight, 0.001)
+            trained.state_dict()[key].sub_(0.01 * torch.randn_like(weight))
+            shrunk.state_dict()[key].mul_(0.9)
+    found = [zeros_in(one[0].weight) for one in (average, trained, shrunk, best)]
+    assert found == [0.75, 0, 0, 0.25]
 
 
 @pytest.fixture

@@ -161,6 +161,14 @@ def test_each_lottery_round_has_the_first_ones_learning_rates():
     assert module.rates[3] < module.rates[0]
 
 
+def test_an_earlier_checkpoint_is_validated_as_it_was_saved(tmp_path):
+    module, saver = Plain(), ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    trainer = fit(module, [PruningCallback(LOTTERY), saver], 4, torch.device("cpu"))
+    path = tmp_path / "epoch=1.ckpt"
+    trainer.validate(module, trainer.val_dataloaders, path, verbose=False)
+    assert_same(module.state_dict(), torch.load(path)["state_dict"])
+
+
 @pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
 def test_pruners_come_back_from_child_processes(strategy, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -92,7 +92,49 @@ def test_a_weight_has_its_own_scales_whoever_wrote_it():
     assert_same(pruner.convert()["0.weight"].codes, expected.convert()["0.weight"].codes)
     assert_same(pruner.state_dict(), state)
     pruner.round_weights()
-    assert_same(model(x), other(x))
+    assert_same(model.to("cpu")(x), other(x))
+    other[0].weight.data *= 10
+    model[0].weight.data.copy_(other[0].weight)
+    assert_same(model[0](x), other[0](x))
+
+
+def test_a_copy_under_accelerates_mixed_precision_runs_its_own_weights():
+    model, x = Functional().eval(), torch.randn(4, 8)
+    quantized(model)
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    twin = copy.deepcopy(accelerator.prepare(model))
+    accelerate.state.AcceleratorState._reset_state(True)
+    assert_same(twin(x), model(x))
+    twin.unused.weight.data.neg_()
+    assert not torch.equal(twin(x), model(x))
+
+
+class Constrained(nn.Linear):
+    def forward(self, x):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.25)
+        return super().forward(x)
+
+
+class Momentum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+
+    def forward(self, x):
+        next(self.key.parameters()).data.copy_(next(self.query.parameters()))
+        with torch.enable_grad():
+            return self.query(x), self.key(x)
+
+
+def test_a_forward_pass_may_write_its_weights_and_turn_gradients_on():
+    quantized(layer := Constrained(8, 8), 8)
+    layer(torch.ones(8))
+    assert layer.weight.norm(dim=1).tolist() == pytest.approx([0.25] * 8, abs=0.005)
+    quantized(model := Momentum())
+    with torch.no_grad():
+        query, key = model(torch.randn(4, 8))
+    assert_same(query, key)
+    assert query.requires_grad
 
 
 def test_a_layer_that_is_replaced_is_quantized():

@@ -163,6 +163,33 @@ def test_each_round_of_a_lottery_trains_at_the_same_rates(how, tmp_path):
     assert rates == pytest.approx([0.1, 0.01, 0.001] * 2)
 
 
+@pytest.mark.parametrize("point", ["first", "after the scheduler"])
+def test_rewinding_minds_a_warm_up_and_an_optimizer_with_other_settings(point):
+    model, rates = mlp(), []
+    pruner, optimizer = half_pruned(model), torch.optim.SGD(model.parameters(), 0.1)
+    if point == "first":
+        pruner.set_rewind_point()
+    for _ in range(2):
+        scheduler = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=2)
+        if not pruner.has_rewind_point:
+            pruner.set_rewind_point(optimizer)
+        fit(model, optimizer, 2, scheduler.step)
+        rates.append(optimizer.param_groups[0]["lr"])
+        pruner.rewind()
+    fit(model, other := torch.optim.SGD(model.parameters(), 0.001))
+    pruner.rewind()
+    assert [*rates, other.param_groups[0]["lr"]] == pytest.approx([0.1, 0.1, 0.001])
+
+
+def test_buffers_that_their_module_resizes_are_loaded(tmp_path):
+    observer = torch.ao.quantization.PerChannelMinMaxObserver
+    model, other = (mlp().append(observer()) for _ in range(2))
+    model(torch.randn(3, 8))
+    half_pruned(model).save(tmp_path / "run")
+    secateur.Pruner.load(tmp_path / "run", other)
+    assert_same(other.state_dict(), model.state_dict())
+
+
 def test_a_new_optimizer_gets_the_state_of_the_rewind_point():
     model = mlp()
     pruner, optimizer = half_pruned(model), torch.optim.Adam(model.parameters())

@@ -195,6 +195,34 @@ def test_each_stacked_expert_is_ranked_by_its_own_tokens():
     assert_same(*found.values(), torch.stack(expected))
 
 
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(6, 6) for _ in range(3))
+
+    def forward(self, x, attention_mask):
+        nn.functional.linear(input=x, weight=self.a.weight)
+        return x @ self.b.weight.T, self.c.weight @ x.mT
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda real: real,
+        lambda real: (real - 1) * 10000,
+        lambda real: real[:, None].expand(-1, 3, -1),
+        lambda real: real[:, None, None],
+        lambda real: (real[:, None, None] - 1) * 10000,
+    ],
+)
+def test_a_parents_own_products_count_under_any_form_of_mask(form):
+    model, x, real = Parent(), torch.randn(2, 3, 6), torch.tensor([[1.0, 0, 0], [1, 1, 0]])
+    expected = {
+        name: expected_keep(w, x[real == 1]) for name, w in model.named_parameters() if w.ndim > 1
+    }
+    assert_same(masks_after(model, [{"x": x, "attention_mask": form(real)}]), expected)
+
+
 def test_a_layer_that_got_no_rows_is_refused_by_name():
     model = nn.Sequential(nn.Linear(4, 4))
     with pytest.raises(secateur.Error, match=r"0\.weight"):

@@ -76,7 +76,7 @@ class Attachment:
         inputs = [one.name for one in plan if one.quantizes_inputs]
         self._core.slots = {name: known[name] for name in (*weights, *inputs)}
         self._masked = {one.name: known[one.name] for one in plan if one.masked}
-        self._worked_on = self._masked | self._core.slots
+        self._worked_on = self._core.tracked = self._masked | self._core.slots
         self._by_gradient = [one.name for one in plan if one.by_gradient]
         self._training = _qat.Training(self._core, weights, inputs)
         self._holder = Holder(self.model, self._core, self._worked_on, self._masked)
@@ -121,6 +121,7 @@ class Attachment:
 
     def remove(self) -> None:
         """Leaves a plain model, whose weights keep their zeros until they are trained."""
+        self._holder.check()
         self._holder.close()
         self._training.remove()
         self._loading.remove()
@@ -170,25 +171,25 @@ class Attachment:
             holder.check()
         elif self._masked and not holder.flat.apply(optimizer):
             holder.apply([optimizer], gradients=False)
-        if not core.slots or not is_outermost:
+        if not is_outermost or not (core.slots or optimizer in self._optimizers):
             return
         if optimizer in self._optimizers or not set(parameters_of(optimizer)).isdisjoint(
             self.model.parameters()
         ):
             core.passes.clear()
+            core.go_own_way()
             if core.has_streams and not core.steps_are_uneven:
                 core.meet()
 
     def _lead(self, average: nn.Module, position: int) -> None:
         """Gives that copy of the model this pruner's state, and first a pruner if it has none."""
-        if self._core.shards:
-            return
         if position >= len(found := _live.attached_to(average)):
             slots = {name: one._replace(root=average) for name, one in self._places().items()}
             if any(one.find() is None for one in slots.values()):
                 return  # it is a copy of the model as that was before it was built
             made = object.__new__(type(self))
-            made._attach(average, Core(self._engine.copy(), False), slots)
+            made._attach(average, Core(self._engine, self._core.distributed), slots)
+            made._core.take_state_of(self._core)
             made._start()
             found = (*found, made)
         follower = found[position]
@@ -197,7 +198,4 @@ class Attachment:
         if follower._core.generation is self._core.generation:
             _native.take_ranges(follower._engine, self._engine)
         else:
-            follower._core.replace(self._engine.copy())
-            follower._holder.masks_changed()
-            follower._holder.apply((), gradients=False)
-            follower._core.generation = self._core.generation
+            follower._holder.take_masks_of(self._core)

@@ -106,6 +106,12 @@ def _place(saved: str, placement: Placement) -> str:
     return _native.place(saved, "" if placement is None else str(placement), {}, gpus)
 
 
+def _takes_any_shape(slot: Slot) -> bool:
+    """A module that loads its own state may resize its buffers, as torch.ao's observers do."""
+    home = type(slot.module)._load_from_state_dict.__module__
+    return slot.attribute in slot.module._buffers and not home.startswith("torch.nn.")
+
+
 class Saved:
     """A checkpoint, read and checked against a model and an optimizer that it has not changed."""
 
@@ -159,7 +165,7 @@ class Saved:
             raise Error(f'secateur: {lacking} has no tensor "{odd[0]}"')
         for name, slot in self.slots.items():
             own, saved = (f"{t.dtype} {list(t.shape)}" for t in (slot.get(), self.tensors[name]))
-            if own != saved:
+            if own != saved and not _takes_any_shape(slot):
                 raise Error(f'secateur: tensor "{name}" is {own} but {self.path} has {saved}')
 
     def _read_extras(self, settings: str | None) -> dict[str, Any]:
@@ -200,6 +206,8 @@ class Saved:
                     functools.partial(torch.Tensor.to, device=self.devices[name]), recurse=False
                 )  # type: ignore[no-untyped-call]
         for name, slot in self.slots.items():
+            if slot.get().shape != self.tensors[name].shape:
+                slot.module._buffers[slot.attribute] = self.tensors[name].to(self.devices[name])
             tensor = _ranks.assign(slot.get(), self.tensors[name])
             state = self.states.get(name, {})
             for key, value in state.items() if _ranks.is_sharded(tensor) else ():

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from . import _native, _ranks
 from ._arrays import export
+from ._lineage import Samples, is_averaging
 from ._reports import plan_of
 from ._tracking import Tracked
-from ._views import sample_of
+from ._views import is_plain
 
 if TYPE_CHECKING:
     from ._fake_quantize import Pass
@@ -28,6 +29,8 @@ class Core:
         self.distributed = distributed
         #: The weights that are quantized, or whose inputs are.
         self.slots: dict[str, Tracked] = {}
+        #: Those, and the tensors that are masked.
+        self.tracked: dict[str, Tracked] = {}
         #: Whether the weights are the values of their codes, so that their scales must stay.
         self.is_rounded = False
         self._start(native)
@@ -52,37 +55,48 @@ class Core:
         #: Among ranks, the sums of the squares of Wanda's inputs until the ranks next meet.
         self.input_squares: dict[str, Tensor] = {}
         self._original: weakref.ref[Core] | None = None
-        self._samples: dict[str, Tensor] = {}
-        self._is_behind = False
+        self._samples = Samples()
+        self._is_behind = self._is_average = False
+        #: How often each weight has been found written.
+        self.writes: dict[str, int] = {}
         plan = plan_of(native)
         self.quantized = {one.name for one in plan if one.quantized}
         self.latest_ranges = {one.name for one in plan if one.quantized and one.takes_latest_range}
         self.has_streams = any(one.quantizes_inputs for one in plan)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return _native.to_bytes(self.native), self.slots, self.distributed, self.is_rounded
+        own = self.slots, self.tracked, self.distributed, self.is_rounded
+        return _native.to_bytes(self.native), *own
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        data, self.slots, self.distributed, self.is_rounded = state
+        data, self.slots, self.tracked, self.distributed, self.is_rounded = state
         self._start(_native.Checkpoint.from_bytes(data).load_pruner())
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Core":
         made = memo[id(self)] = Core(self.native.copy(), self.distributed)
         made.world, made.shards, made.is_rounded = self.world, self.shards, self.is_rounded
-        made._original = weakref.ref(self)
-        made.slots = copy.deepcopy(self.slots, memo)
+        made._original, made.generation = weakref.ref(self), self.generation
+        made.slots, made.tracked = (copy.deepcopy(one, memo) for one in (self.slots, self.tracked))
         return made
 
     # A copy that is given its weights, as an average is, never sees the data. Its ranges would stay
     # those of the day that it was made, so it takes the original's until it observes for itself.
 
-    def note_write(self, name: str, weight: Tensor) -> None:
-        """Moving or converting a weight does not count, nor does the first sight of it."""
-        if self._original is not None and name in self.slots and not self.shards:
-            sample = sample_of(weight.detach()).cpu()
-            before = self._samples.get(name, sample)
-            self._is_behind |= not torch.equal(before.to(sample.dtype), sample)
-            self._samples[name] = sample
+    def note_write(self, name: str, weight: Tensor) -> "Core | None":
+        """Returns the original, if this is an average that lacks its latest masks."""
+        self.writes[name] = self.writes.get(name, 0) + 1
+        original = self._original() if self._original else None
+        if (original is None and not self.is_rounded) or _ranks.is_sharded(weight):
+            return None
+        if (change := self._samples.change(name, weight)) is None:
+            return None
+        self._is_behind, self.is_rounded = True, False
+        if original is None or original.generation is self.generation or original.shards:
+            return None
+        source = original.tracked[name].find()
+        if not self._is_average and is_plain(source) and source.shape == weight.shape:
+            self._is_average = is_averaging(*change, source)
+        return original if self._is_average else None
 
     def catch_up(self) -> None:
         if self._is_behind and self._original and (original := self._original()) is not None:
@@ -91,6 +105,13 @@ class Core:
 
     def go_own_way(self) -> None:
         self._original, self.is_rounded = None, False
+
+    def note_rounding(self) -> None:
+        self.is_rounded, self._samples = True, Samples()
+
+    def take_state_of(self, other: "Core") -> None:
+        self.native, self.generation = other.native.copy(), other.generation
+        self.world, self.shards = other.world, other.shards
 
     # Ranks
 

@@ -5,7 +5,9 @@ Hooks come in pairs of which an interrupt skips the second, and `module.forward(
 
 import copy
 import functools
+import inspect
 import threading
+import uuid
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -27,6 +29,11 @@ def is_lent(layer: nn.Module, attribute: str) -> bool:
     return _LENT + attribute in layer.__dict__
 
 
+def note_on(layer: nn.Module, attribute: str) -> object:
+    """What the lender said of the loan."""
+    return layer.__dict__.get(_LENT + attribute)
+
+
 class Loans:
     """Attributes that hide a layer's own until `end`."""
 
@@ -37,8 +44,10 @@ class Loans:
         self._undo.append((module, key, key in module.__dict__, module.__dict__.get(key)))
         module.__dict__[key] = value
 
-    def lend(self, layer: nn.Module, attribute: str, value: Tensor | None) -> None:
-        self._set(layer, _LENT + attribute, True)
+    def lend(
+        self, layer: nn.Module, attribute: str, value: Tensor | None, note: object = None
+    ) -> None:
+        self._set(layer, _LENT + attribute, note)
         lists: Any = layer._modules.get("parametrizations")
         if lists is not None and attribute in lists:  # its property would come first
             self._set(lists[attribute], "forward", functools.partial(_same, value))
@@ -82,6 +91,8 @@ class Forward:
         #: What the instance had in place of its class's method.
         self.inner: Callable[..., Any] | None = None
         self.is_removed = False
+        #: The same in its copies.
+        self.token = uuid.uuid4().int
         self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -120,6 +131,19 @@ class Forward:
     def __wrapped__(self) -> Callable[..., Any]:
         """For `inspect.signature`, by which transformers chooses a model's inputs."""
         return self.inner or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate binds this to the module anew, so that a deep copy calls its own."""
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:  # noqa: ANN401
+            own = [one for one in forwards_of(module, Forward) if one.token == self.token]
+            if own or module is self.module:
+                return (own or [self])[0](*args, **kwargs)
+            return type(module).forward(module, *args, **kwargs)
+
+        forward.__signature__ = inspect.signature(type(self.module).forward)  # type: ignore[attr-defined]
+        return forward
 
     def __getattr__(self, name: str) -> Any:  # noqa: ANN401
         if name not in ("__name__", "__qualname__", "__code__"):

@@ -68,23 +68,25 @@ class Holder:
             self._probe([name])
 
     def follow(self, is_strict: bool = True) -> dict[str, Tensor]:
-        """Finds the tensors, and watches those that are new."""
-        tensors, moved = {}, []
+        """Finds the tensors, and watches those that are new. Unless it is strict, it passes over
+        what is wrong, so that this model never stops the training of another."""
+        tensors = {}
         for name, tracked in self.tracked.items():
-            tensor = tracked.get() if is_strict else tracked.find()
-            if tensor is None:
-                continue
-            if self._places.get(name) != (place := (id(tensor), tracked.place, tracked.is_direct)):
-                if not is_plain(tensor):
-                    if is_strict and (name in self.masked or name in self.core.quantized):
-                        raise not_plain(name, tensor)
-                    continue
-                self._watch(name)
-                self._places[name] = place
-                moved.append(name)
-            tensors[name] = tensor
-        if moved and self.is_watching:
-            self.adapt(moved)
+            try:
+                tensor = tracked.get()
+                place = id(tensor), tracked.place, tracked.is_direct
+                if self._places.get(name) != place:
+                    if not is_plain(tensor):
+                        if name in self.masked or name in self.core.quantized:
+                            raise not_plain(name, tensor)
+                        continue
+                    self._watch(name)
+                    self.adapt([name] if self.is_watching else [])
+                    self._places[name] = place
+                tensors[name] = tensor
+            except Error:
+                if is_strict:
+                    raise
         return tensors
 
     def follow_if_built(self) -> None:
@@ -103,19 +105,25 @@ class Holder:
         if (shards := {name: one for name, one in found.items() if one}) != self.core.shards:
             self.core.distribute(self._parts(), shards)
             self._probe(self.masked)
-            if self._before_gathering is None and self.is_watching:
-                hook = self.root.register_forward_pre_hook(_check_shards, prepend=True)
-                self._before_gathering = hook
+        if shards and self._before_gathering is None:
+            self._check_before_gathering()
         if collective:
             self.core.meet()
         return tensors
+
+    def _check_before_gathering(self) -> None:
+        """It goes ahead of FSDP's own hook, which may be newer than the last of these."""
+        if self._before_gathering is not None:
+            self._before_gathering.remove()
+        if self.is_watching:
+            hook = self.root.register_forward_pre_hook(_check_shards, prepend=True)
+            self._before_gathering = hook
 
     def _parts(self) -> _native.Model:
         slots = find_slots(self.root) | {name: one.slot() for name, one in self.tracked.items()}
         return views({name: one.get() for name, one in slots.items() if is_plain(one.get())})
 
     def close(self) -> None:
-        self.check()
         self.is_watching = False
         for watch in self._all_watches():
             watch.close()
@@ -142,30 +150,62 @@ class Holder:
         """For when all the tensors have just been masked."""
         for watch in self._all_watches():
             watch.settle()
+            watch.displaced = None
 
     def _written(self, name: str) -> None:
         watches = self._watches[name]
         tensor = watches[0].table.get(watches[0].key)
         if not is_plain(tensor) or tensor.dtype not in FLOATS:
             return
-        self.core.note_write(name, tensor)
-        if name not in self.masked:
-            return
-        bits, own = self.core.native.mask_of(name), _ranks.local(tensor)
-        # Anything else is a shard that is not known yet, or an error at the next step.
-        if bits.shape == list(own.shape) and own.untyped_storage().nbytes() > 0:
-            with _disable_current_modes(), self.rescaling([name]):  # an exporter may be tracing
-                bits.apply(export(own))
+        if (original := self.core.note_write(name, tensor)) is not None:
+            self.take_masks_of(original)
+        elif name in self.masked and _ranks.local(tensor).untyped_storage().nbytes() > 0:
+            with _disable_current_modes():  # an exporter may be tracing
+                self._mask_one(name, tensor)
+            for watch in watches:
+                watch.settle()
+
+    def _mask_one(self, name: str, tensor: Tensor) -> None:
+        mask = self._mask(name)
+        if _ranks.is_sharded(tensor) and name not in self.core.shards:  # it was sharded since
+            self._check_before_gathering()
+            if mask.shape == tensor.shape:
+                mask = Mask(_ranks.slice_like(torch.from_numpy(mask.numpy()), tensor))
+        if mask.shape == _ranks.local(tensor).shape:  # any other is an error at the next step
+            with self.rescaling([name]):
+                mask._bits.apply(export(_ranks.local(tensor)))
             torch.clear_autocast_cache()
-        for watch in watches:
-            watch.settle()
+
+    def take_masks_of(self, original: Core) -> None:
+        self.core.take_state_of(original)
+        self.masks_changed()
+        self.core.generation = original.generation
+        self.apply((), gradients=False)
 
     def after_loading(self) -> None:
-        self.core.is_rounded = False
+        """The masks that go with these weights may come next, so what the present ones take is
+        kept on the host until the weight is first used."""
         self.follow(is_strict=False)
-        self.check()
+        for watches in self._watches.values():
+            is_there = all(is_plain(one.table.get(one.key)) for one in watches)
+            if not is_there or not any(one.is_written() for one in watches):
+                continue
+            before = [one.values().clone() for one in watches]
+            for one in watches:
+                one.check(one.table.get(one.key))
+            is_same = all(map(torch.equal, before, (one.values() for one in watches)))
+            for one, values in zip(watches, before, strict=True):
+                one.displaced = None if is_same else values.cpu()
         self.flat.apply(None)
         self.core.catch_up()
+
+    def undo_masking(self) -> None:
+        """For before other masks take over."""
+        for watches in self._watches.values():
+            for watch in watches if all(one.displaced is not None for one in watches) else ():
+                own, old = watch.values(), cast(Tensor, watch.displaced)
+                own.copy_(old if len(watches) > 1 else torch.where(own == 0, old.to(own), own))
+                watch.displaced = None
 
     # Computed weights
 
@@ -237,6 +277,7 @@ class Holder:
             computed.normed.assign(_ranks.slice_like(values, self.tracked[name].get()))
         else:
             _ranks.assign(self.tracked[name].get(), values)
+        torch.autograd.graph.increment_version(self.tracked[name].get())
 
     def gradients(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
         """Those of the effective weights."""

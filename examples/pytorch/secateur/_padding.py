@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 #: Arguments that mark the real tokens of a module's own sequence. A decoder's comes first, since
@@ -39,16 +38,14 @@ def arguments_of(
 
 
 def _real_in(key: str, mask: object) -> Tensor | None:
-    if not isinstance(mask, Tensor):
+    if not isinstance(mask, Tensor) or not 2 <= mask.ndim <= 4:
         return None
-    if mask.ndim == 4:  # a key that no query may attend to
-        allowed = mask > torch.finfo(mask.dtype).min / 2 if mask.is_floating_point() else mask != 0
-        return allowed.any(2).any(1)
-    if mask.ndim != 2:
-        return None
-    if not key.endswith("padding_mask"):
-        return mask != 0
-    return mask > -torch.inf if mask.is_floating_point() else mask == 0
+    if mask.is_floating_point() and (mask.min() < 0 or mask.max() == 0):
+        allowed = mask > -1000  # it is added to the scores
+    else:
+        allowed = (mask == 0) if key.endswith("padding_mask") else (mask != 0)
+    # A token is padding if no query of any head may attend to it.
+    return allowed if mask.ndim == 2 else allowed.flatten(1, -2).any(1)
 
 
 class Padding(threading.local):
@@ -82,6 +79,9 @@ class Padding(threading.local):
     def _leave(self, module: nn.Module, args: object, result: object) -> None:
         while self._scopes and self._scopes.pop().module is not module:
             pass
+
+    def is_within(self, module: nn.Module) -> bool:
+        return any(one.module is module for one in self._scopes)
 
     def real_rows(self, x: Tensor, features: int = -1) -> Tensor | None:
         """In the shape of `x` without its features, or None if no mask fits it."""

@@ -250,7 +250,9 @@ class Pruner(Attachment):
         self._holder.current()
         slots = self._slots()
         others = {one.place.name: name for name, one in self._masked.items()}
-        for name, mask in _mask_forms.imported(masks, slots, self._masked, others).items():
+        chosen = _mask_forms.imported(masks, slots, self._masked, others)
+        self._holder.undo_masking()
+        for name, mask in chosen.items():
             self._engine.set_mask(name, mask._bits)
         self._holder.masks_changed()
         self.apply()
@@ -314,7 +316,8 @@ class Pruner(Attachment):
         for name, packed in self._convert(self._engine).items():
             weight = _ranks.local(self._core.slots[name].get())
             self._holder.assign(name, packed.dequantize(weight.new_empty(packed.shape)))
-        self._core.is_rounded = True
+        self._core.note_rounding()
+        self._holder.check()
 
     # Saving
 
@@ -362,6 +365,7 @@ class Pruner(Attachment):
             known = _extras.of_model(self.model, find_slots(self.model))
             extras = _extras.decode(state["extras"], known, "the saved pruner")
         is_live = self._holder.is_watching
+        self._holder.undo_masking()
         self._holder.close()
         self._training.remove()
         self._core.replace(native)
@@ -415,6 +419,8 @@ class Pruner(Attachment):
         saved.restore()
         made._point = saved.extras.get("rewind")
         made._start()
+        if optimizer is not None and made._point is not None:
+            _rewinding.recognise(made._point, optimizer, made._slots())
         made._note(optimizer)
         made._follow()
         return made

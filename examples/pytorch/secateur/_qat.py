@@ -7,7 +7,7 @@ without calling the child, as `nn.MultiheadAttention` does.
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ._core import Core
 from ._fake_quantize import quantize
-from ._forwards import Forward, Loans, forwards_of, is_lent
+from ._forwards import Forward, Loans, forwards_of, is_lent, note_on
 from ._modules import lost, unwrap
 from ._native import Error
 from ._ranks import is_sharded
@@ -53,6 +53,7 @@ class Quantizing(Forward):
         #: The name of the stream of inputs and an attribute that it is for, and the arguments.
         self.stream: tuple[str, str] | None = None
         self.keys: tuple[str, ...] = ()
+        self.may_write = not type(module).forward.__module__.startswith("torch.nn.")
 
     def quantized(self, x: Tensor, name: str, activations: bool = False) -> Tensor:
         layer = self.module
@@ -62,20 +63,50 @@ class Quantizing(Forward):
         given = x.to(self.core.slots[name].get().device)
         return quantize(self.core, given, name, activations, layer.training).to(x.device)
 
+    def _circumstances(self, name: str) -> tuple[int, bool] | None:
+        """A loan stands while these stay the same."""
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        self.module._parameters.values()  # lets its watches look
+        return self.core.writes.get(name, 0), torch.is_grad_enabled()
+
+    def _is_stale(self, attribute: str, name: str) -> bool:
+        """A parent's forward may write the weight, as a momentum encoder's does, or turn gradients
+        on, after it has lent it."""
+        then: Any = note_on(self.module, attribute)
+        if then is None or attribute not in self.module._parameters:
+            return False
+        now: Any = self._circumstances(name)
+        return now is not None and (now[0] != then[0] or now[1] > then[1])
+
     def _lend_own(self, loans: Loans, shared: dict[str, Tensor], is_called: bool) -> None:
         layer = self.module
         for attribute, (name, is_late) in self.weights.items():
-            if is_lent(layer, attribute) or (is_late and not is_called):
+            if not is_lent(layer, attribute):
+                weight = getattr(layer, attribute, None) if is_called or not is_late else None
+            elif is_called and self._is_stale(attribute, name):
+                weight = layer._parameters[attribute]
+            else:
                 continue
-            weight = getattr(layer, attribute, None)
             if weight is not None and _is_gathered(layer, attribute, weight):
                 if name not in shared:
                     shared[name] = self.quantized(weight, name)
-                loans.lend(layer, attribute, shared[name])
+                loans.lend(layer, attribute, shared[name], self._circumstances(name))
             elif is_called and weight is None:
                 raise lost(name)
             elif is_called and not getattr(weight, "is_meta", False):
                 raise Error(f'secateur: QAT needs "{name}" whole, but it is sharded')
+
+    def _passing_on_writes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:  # noqa: ANN401
+        """A layer that constrains its weight, by assigning to its `data`, changes the lent one."""
+        layer = self.module
+        own = [key for key in self.weights if key in layer.__dict__ and key in layer._parameters]
+        before = [(key, layer.__dict__[key], layer.__dict__[key].detach()) for key in own]
+        result = self.pass_on(args, kwargs)
+        for key, lent, values in before:
+            if not lent.is_set_to(values):
+                cast(Tensor, layer._parameters[key]).data.add_(lent.detach() - values)
+        return result
 
     def _lend_within(self, module: nn.Module, loans: Loans, shared: dict[str, Tensor]) -> None:
         if "base_layer" in module._modules:
@@ -118,6 +149,8 @@ class Quantizing(Forward):
         if self.stream is not None:
             getattr(self.module, self.stream[1], None)  # its watch may find the ranges out of date
             args, kwargs = self._with_inputs(self.stream[0], args, kwargs)
+        if self.may_write and self.weights and not torch.compiler.is_dynamo_compiling():
+            return self._passing_on_writes(args, kwargs)
         return self.pass_on(args, kwargs)
 
 

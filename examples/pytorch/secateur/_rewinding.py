@@ -29,34 +29,56 @@ def _names_of(tensors: Mapping[str, Tensor]) -> dict[Tensor, str]:
     return {tensor: name for name, tensor in reversed(list(tensors.items()))}
 
 
-def _identity(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[Any]:
+def _identity(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
     """What tells it from the others, also after a checkpoint."""
     groups = [[names.get(one, "") for one in group["params"]] for group in optimizer.param_groups]
-    return [type(optimizer).__name__, groups]
+    numbers = {k: v for k, v in optimizer.defaults.items() if isinstance(v, int | float | tuple)}
+    return {"type": type(optimizer).__name__, "groups": groups, "defaults": repr(numbers)}
 
 
-def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    groups = optimizer.param_groups
-    return copy.deepcopy([{k: v for k, v in one.items() if k != "params"} for one in groups])
+def _settings(optimizer: Optimizer, is_for_new_scheduler: bool) -> list[dict[str, Any]]:
+    """A new scheduler must find the rate from which the last one started, not its first step's."""
+    groups = [{k: v for k, v in one.items() if k != "params"} for one in optimizer.param_groups]
+    for one in groups if is_for_new_scheduler else ():
+        one |= {"lr": one["initial_lr"]} if "initial_lr" in one else {}
+    return copy.deepcopy(groups)
+
+
+def _entries_like(point: Mapping[str, Any], own: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """An optimizer may have gained groups since."""
+    return [
+        one
+        for one in point["optimizers"]
+        if one["type"] == own["type"] and one["groups"] == own["groups"][: len(one["groups"])]
+    ]
 
 
 def _entry_for(
     point: Mapping[str, Any], optimizer: Optimizer, names: Mapping[Tensor, str]
 ) -> dict[str, Any] | None:
-    """An optimizer may have gained groups since."""
-    kind, groups = _identity(optimizer, names)
-    for entry in point["optimizers"]:
-        if entry["identity"] == [kind, groups[: len(entry["settings"])]]:
-            return dict(entry)
-    return None
+    own = _identity(optimizer, names)
+    return next((e for e in _entries_like(point, own) if e["defaults"] == own["defaults"]), None)
+
+
+def recognise(point: dict[str, Any], optimizer: Optimizer, slots: Mapping[str, Slot]) -> None:
+    """One that was loaded from a checkpoint may have been made with other arguments."""
+    names = _names_of(_plain_tensors(slots))
+    if _entry_for(point, optimizer, names) is None:
+        for entry in _entries_like(point, own := _identity(optimizer, names))[-1:]:
+            entry["defaults"] = own["defaults"]
 
 
 def note(point: dict[str, Any], optimizer: Optimizer, slots: Mapping[str, Slot]) -> None:
     """One that comes after the point returns to the settings that it came with."""
     names = _names_of(_plain_tensors(slots))
     if _entry_for(point, optimizer, names) is None:
-        entry = {"identity": _identity(optimizer, names), "settings": _settings(optimizer)}
-        point["optimizers"].append(entry | {"layouts": {}, "state": {}})
+        own = {"settings": _settings(optimizer, True), "layouts": {}, "state": {}}
+        point["optimizers"].append(_identity(optimizer, names) | own)
+
+
+def has_schedulers(point: Mapping[str, Any] | None, schedulers: Sequence[Scheduler]) -> bool:
+    kinds = [type(one).__name__ for one in schedulers]
+    return point is not None and kinds == [kind for kind, _ in point["schedulers"]]
 
 
 def take(
@@ -80,13 +102,14 @@ def take(
                     key: (one.dtype, list(one.shape), one.is_cpu and not parameter.is_cpu)
                     for key, one in states[name].items()
                 }
-        entry = {"identity": _identity(optimizer, names), "settings": _settings(optimizer)}
-        entries.append(entry | {"layouts": layouts, "state": copy.deepcopy(others)})
+        is_new = not schedulers and not getattr(optimizer, "_opt_called", False)
+        own = {"settings": _settings(optimizer, is_new), "layouts": layouts}
+        entries.append(_identity(optimizer, names) | own | {"state": copy.deepcopy(others)})
     point = {
         "is_one_ranks": any(getattr(one, "world_size", 1) > 1 for one in optimizers)
         and _ranks.on_any(bool(states)),
         "optimizers": entries[::-1],
-        "schedulers": copy.deepcopy([one.state_dict() for one in schedulers]),
+        "schedulers": [(type(one).__name__, copy.deepcopy(one.state_dict())) for one in schedulers],
         "model": copy.deepcopy(_extras.of_model(holder.root, find_slots(holder.root))),
         "lengths": {name: one.lengths() for name, one in holder.normed().items()},
     }
@@ -128,11 +151,8 @@ def restore(
         _extras.require_fitting(
             _extras.of_model(holder.root, present), point["model"], "the rewind point"
         )
-        if schedulers and len(schedulers) != len(point["schedulers"]):
-            raise Error(
-                f"secateur: the rewind point has {len(point['schedulers'])} schedulers, not "
-                f"{len(schedulers)}; give set_rewind_point the same ones"
-            )
+        if schedulers and not has_schedulers(point, schedulers):
+            raise Error("secateur: the rewind point has other schedulers; give both calls the same")
     states: dict[str, dict[str, Tensor]] = {}
     unmasked: dict[str, Iterable[str]] = {}
     changes = []
@@ -163,7 +183,7 @@ def restore(
                 del optimizer.state[parameter]
     torch.autograd.graph.increment_version([_ranks.local(one) for one in tensors.values()])
     if point is not None:
-        for scheduler, state in zip(schedulers, point["schedulers"], strict=False):
+        for scheduler, (_, state) in zip(schedulers, point["schedulers"], strict=False):
             scheduler.load_state_dict(copy.deepcopy(state))
         holder.settle()
         _extras.restore_model(holder.root, present, copy.deepcopy(point["model"]))

@@ -30,7 +30,13 @@ class Tracked:
         return self.place.attribute
 
     def is_of(self, layer: nn.Module) -> bool:
-        return layer is self._layer
+        """Also if the layer only shares the tensor."""
+        own = None if self._layer is None else self._layer._parameters.get(self.attribute)
+        return layer is self._layer or (
+            own is not None
+            and type(layer) is type(self._layer)
+            and layer._parameters.get(self.attribute) is own
+        )
 
     def find_layer(self) -> nn.Module | None:
         root, path, _ = self.place

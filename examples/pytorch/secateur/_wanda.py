@@ -20,8 +20,15 @@ from ._reports import Planned
 from ._tracking import Tracked
 
 _PROJECTED = {"q_proj_weight": ["query"], "k_proj_weight": ["key"], "v_proj_weight": ["value"]}
-_PRODUCTS = (functional.linear, torch.matmul, torch.mm, torch.bmm)
-_METHODS = (Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm)
+_PRODUCTS = (
+    torch.matmul,
+    torch.mm,
+    torch.bmm,
+    Tensor.matmul,
+    Tensor.__matmul__,
+    Tensor.mm,
+    Tensor.bmm,
+)
 
 
 def _input_shape(one: Planned) -> list[int]:
@@ -46,13 +53,13 @@ def _before_projection(attention: Any, given: dict[str, Any]) -> Tensor:  # noqa
 
 
 class _Calibration(TorchFunctionMode):
-    """As a mode it sees the products of stacked experts, which are no modules of their own."""
+    """As a mode it sees the products that call no module: those of stacked experts, and those of a
+    parent with its child's weight."""
 
     def __init__(self, core: Core, plan: Mapping[str, Planned]) -> None:
         super().__init__()
         self.core, self.plan, self.padding = core, plan, Padding()
-        #: By name.
-        self.stacks: dict[str, Tracked] = {}
+        self.by_shape: dict[tuple[int, ...], list[Tracked]] = {}
 
     def add(self, tracked: Tracked, x: Tensor, real: Tensor | None = None) -> None:
         """Rows that are zero add nothing."""
@@ -106,21 +113,45 @@ class _Calibration(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:  # noqa: ANN401
-        if len(args) > 1 and func in (*_PRODUCTS, *_METHODS):
-            self._see_product(args[0], args[1])
-        return func(*args, **(kwargs or {}))
+        given = kwargs or {}
+        if func is functional.linear:
+            named = dict(zip(("input", "weight"), args, strict=False)) | given
+            self._see_product(named["input"], named["weight"], -1)
+        elif func in _PRODUCTS and len(args) > 1 and min(args[0].ndim, args[1].ndim) > 1:
+            self._see_product(args[0], args[1], -2)
+            self._see_product(args[1].mT, args[0], -1)
+        return func(*args, **given)
 
-    def _see_product(self, x: Tensor, operand: Tensor) -> None:
+    def _owner_of(self, operand: Tensor) -> tuple[Tracked, Tensor] | None:
+        """The weight that it is, or is a view of."""
         whole = operand if operand._base is None else operand._base
-        for name, tracked in self.stacks.items():
-            weight = getattr(tracked.layer, tracked.attribute)
-            if whole is not (weight if weight._base is None else weight._base):
-                continue
-            if operand.ndim == 2:
-                expert = (operand.storage_offset() - weight.storage_offset()) // weight.stride(0)
-                norms = x.new_zeros(_input_shape(self.plan[name]), dtype=torch.float64)
-                norms[expert] = x.detach().reshape(-1, x.shape[-1]).double().norm(dim=0)
-                x = norms
+        for tracked in self.by_shape.get(whole.shape, ()):
+            layer = tracked.layer
+            if whole is layer.__dict__.get(
+                tracked.attribute, layer._parameters.get(tracked.attribute)
+            ):
+                return tracked, whole
+        return None
+
+    def _see_product(self, x: Tensor, operand: Tensor, summed: int) -> None:
+        if operand.is_nested or operand.ndim < 2 or (found := self._owner_of(operand)) is None:
+            return
+        tracked, weight = found
+        planned = self.plan[tracked.name]
+        if weight.ndim == 2:
+            inputs = 0 if planned.kind == Kind.transposed_linear else 1
+            fits = (
+                operand.stride(summed) == weight.stride(inputs)
+                and x.shape[-1] == weight.shape[inputs]
+            )
+            if fits and not self.padding.is_within(tracked.layer):  # its hook has seen that
+                self.add(tracked, x, self.padding.real_rows(x))
+        elif operand.ndim == 2:
+            expert = (operand.storage_offset() - weight.storage_offset()) // weight.stride(0)
+            norms = x.new_zeros(_input_shape(planned), dtype=torch.float64)
+            norms[expert] = x.detach().reshape(-1, x.shape[-1]).double().norm(dim=0)
+            self.add(tracked, norms)
+        else:
             self.add(tracked, x)
 
 
@@ -166,8 +197,11 @@ def watching(core: Core, ranked: Sequence[tuple[Planned, Tracked]]) -> Iterator[
                 stack.enter_context(module.register_forward_pre_hook(seen.hide_padding))
         for (layer, _), tracked in layers.items():
             root, path, _ = tracked.place
-            if seen.plan[tracked.name].kind.name.startswith("stacked"):
-                seen.stacks[tracked.name] = tracked
+            planned = seen.plan[tracked.name]
+            is_stack = planned.kind.name.startswith("stacked")
+            if is_stack or len(planned.shape) == 2:
+                seen.by_shape.setdefault(planned.shape, []).append(tracked)
+            if is_stack:
                 stack.enter_context(_one_expert_at_a_time(layer))
                 continue
             parent = descend(root, path[:-1])
@@ -175,7 +209,7 @@ def watching(core: Core, ranked: Sequence[tuple[Planned, Tracked]]) -> Iterator[
                 layer = parent
             hook = functools.partial(seen.see_call, tracked)
             stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-        if seen.stacks:
+        if seen.by_shape:
             stack.enter_context(seen)
         yield
         core.meet()

@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ._ranks import local
+from ._ranks import is_sharded, local
 
 _WORDS = {2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
 _DATA: Any = torch._C.TensorBase.data
@@ -75,6 +75,7 @@ def start() -> None:
 def check_all() -> None:
     for watch in list(_watches):
         watch.check(watch.table.get(watch.key))
+        watch.displaced = None
 
 
 def __getattr__(name: str) -> bool:
@@ -100,11 +101,23 @@ class _Table(dict[str, Any]):
             return tensor if _this.all_checked else None
         for watch in self.watches.get(key, ()):
             watch.check(tensor)
+            watch.displaced = None
         return tensor
 
+    def __setitem__(self, key: str, tensor: Any) -> None:  # noqa: ANN401
+        dict.__setitem__(self, key, tensor)
+        if is_sharded(tensor):  # FSDP assigns its shards without telling anyone
+            for watch in self.watches.get(key, ()):
+                if id(tensor) != watch.identity:
+                    watch.adopt(tensor)
+
     def _check(self) -> None:
-        for key in self:
-            self[key]
+        if torch.compiler.is_dynamo_compiling():
+            _this.all_checked  # noqa: B018
+            return
+        for key, watches in self.watches.items():
+            for watch in watches:
+                watch.check(self.get(key))
 
     def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
         self._check()
@@ -133,6 +146,8 @@ class Watch:
         self.table.watches.setdefault(key, []).append(self)
         self.identity = 0
         self._probe: int | None = None
+        #: The values from before the latest masking, for as long as they may be wanted back.
+        self.displaced: Tensor | None = None
         self.adopt(self.table.get(key))
         _watches.add(self)
 
@@ -182,6 +197,13 @@ class Watch:
         if self._word is None or before[:3] != self._stamp[:3]:
             self._word = self._word_in(local(tensor))
         self._value = None if self._word is None else self._word.value
+
+    def values(self) -> Tensor:
+        return untracked(local(self.table.get(self.key)))
+
+    def is_written(self) -> bool:
+        tensor = self.table.get(self.key)
+        return id(tensor) == self.identity and self._stamp_of(tensor) != self._stamp
 
     def check(self, tensor: Tensor | None) -> None:
         if tensor is None or id(tensor) != self.identity:

@@ -21,6 +21,7 @@ from ._nni import ConfigList
 from ._pruner import Pruner
 from ._recipes import Recipe
 from ._reports import BudgetReport, RoundReport
+from ._rewinding import has_schedulers
 
 __all__ = ["PruningCallback", "QuantizationCallback"]
 
@@ -72,6 +73,13 @@ class _PrunerCallback(Callback):
             self.load_state_dict(self._loaded)
 
     on_fit_start = on_validation_start = on_test_start = on_predict_start = _attach
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """A pruner that is live must have the saved masks before the saved weights are used."""
+        if Pruner.of(pl_module):
+            self._attach(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         if self._pruner is None:
@@ -175,7 +183,11 @@ class PruningCallback(_PrunerCallback):
         if (report := self.pruner.step()) is not None:
             self.reports.append(report)
             if self._rewind is not None and self.pruner.has_rewind_point:
-                self.pruner.rewind(schedulers=_schedulers_of(trainer))
+                # Stochastic weight averaging puts a scheduler of its own in their place.
+                own = _schedulers_of(trainer)
+                self.pruner.rewind(
+                    schedulers=own if has_schedulers(self.pruner._point, own) else ()
+                )
             for callback in trainer.callbacks:  # type: ignore[attr-defined]
                 if isinstance(callback, WeightAveraging) and callback._average_model is not None:
                     _live.keep_in_step(callback._average_model.module, trainer.lightning_module)
