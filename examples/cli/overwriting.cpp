@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include <secateur/io/sealed_file.hpp>
+#include <secateur/model/tensor_name.hpp>
 
 #include "lineage.hpp"
 
@@ -45,6 +46,18 @@ safetensors_file open_replaced(const fs::path& path) {
   return std::move(old).value();
 }
 
+/// PyTorch has two names for each part of a weight-normed layer, and loads one into the other.
+std::string respelled(const std::string& name) {
+  if (name.ends_with("_g") || name.ends_with("_v")) {
+    const std::string_view weight(name.data(), name.size() - 2);
+    return sec::detail::concat(sec::detail::prefix_of(weight), "parametrizations.",
+                               sec::detail::last_part(weight), ".original",
+                               name.back() == 'g' ? "0" : "1");
+  }
+  const std::string weight = sec::detail::parametrized_name(name);
+  return weight.empty() ? name : weight + (name.back() == '0' ? "_g" : "_v");
+}
+
 void require_same_tensors(const safetensors_file& source, const fs::path& path, lineage& values) {
   if (!has_content(path) || is_same_file(source.path(), path)) {
     return;
@@ -54,7 +67,7 @@ void require_same_tensors(const safetensors_file& source, const fs::path& path, 
   const auto theirs = plain_tensors(old);
   const std::string other = "it holds other tensors than " + source.path().string();
   for (const auto& [name, tensor] : theirs) {
-    const auto own = ours.find(name);
+    const auto own = ours.find(ours.contains(name) ? name : respelled(name));
     if (own == ours.end()) {
       refuse_to_replace(path, other + ", such as " + in_quotes(name));
     }
@@ -63,11 +76,6 @@ void require_same_tensors(const safetensors_file& source, const fs::path& path, 
         (mine.dtype != tensor.dtype && !mine.dtype.empty() && !tensor.dtype.empty())) {
       refuse_to_replace(path, other + ", such as " + in_quotes(name) + " as " + tensor.dtype +
                                   (tensor.dtype.empty() ? "" : " ") + tensor.shape_text());
-    }
-  }
-  for (const auto& [name, tensor] : ours) {
-    if (!theirs.contains(name)) {
-      refuse_to_replace(path, other + ", and no " + in_quotes(name));
     }
   }
   values.compare(source, old);

@@ -61,12 +61,19 @@ TEST_CASE("a file is replaced only if it holds the input's tensors, in whichever
   here.write("in", safetensors({{"a", "[1,2]", floats({1, 2})}, {"b", "[1]", floats({3})}}));
   const std::pair<const char*, std::string> others[] = {
       {"does not open as a safetensors file", "PK\x03\x04, as torch.save writes"},
-      {"and no \"b\"", one_weight("a")},
       {"\"a\" as F32 [1, 3]", one_weight("a", {1, 2, 3})},
       {"\"a\" as F16 [1, 2]", safetensors({{"a", "[1,2]", "1234", "F16"}})}};
   for (const auto& [cause, content] : others) {
     here.write("out", content);
     here.refuses(cause, "prune in out --sparsity 0.5");
+  }
+  here.write("out", one_weight("a"));  // from before the model gained a tensor
+  here.ok("prune in out --sparsity 0.5");
+  for (const std::string part : {"c.weight_", "c.parametrizations.weight.original", "c.weight_"}) {
+    const bool is_short = part.ends_with('_');
+    here.write("normed", safetensors({{part + (is_short ? "g" : "0"), "[1,1]", floats({1})},
+                                      {part + (is_short ? "v" : "1"), "[1,2]", floats({1, 2})}}));
+    here.ok("prune normed pruned --sparsity 0.5");
   }
   here.write("out", "");
   for (const char* command : {"quantize --bits 4 --packed", "pack --form csr", "unpack",
