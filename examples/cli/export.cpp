@@ -16,7 +16,7 @@ namespace cli {
 namespace {
 
 /// As "layers.*.up.weight, head.weight": names that differ only in their numbers are given once.
-std::string listed(const std::vector<std::string>& names) {
+std::string as_patterns(const std::vector<std::string>& names) {
   std::map<std::string, std::vector<const std::string*>> alike;
   for (const std::string& name : names) {
     std::string pattern;
@@ -68,7 +68,7 @@ class export_run {
     out_.commit();
     for (const auto& [why, names] : dense_) {
       out_.note("wrote " + counted(std::ssize(names), "tensor") +
-                " dense, with the same values, since " + why + ": " + listed(names));
+                " dense, with the same values, since " + why + ": " + as_patterns(names));
     }
     if (plan_.widened() > 0) {
       out_.note("wrote " + counted(plan_.widened(), "tensor") +
@@ -177,7 +177,7 @@ class export_run {
       std::string message = options_.input + " leaves no codes of a linear layer's .weight in " +
                             loader_.families() + " to export";
       for (const auto& [why, names] : dense_) {
-        message += "; " + listed(names) + " would stay dense, since " + why;
+        message += "; " + as_patterns(names) + " would stay dense, since " + why;
       }
       throw std::runtime_error(message + "; secateur unpack writes a model that loads");
     }

@@ -6,6 +6,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <secateur/io/json_cursor.hpp>
 #include <secateur/io/model_bounds.hpp>
 
 namespace cli {
@@ -24,13 +25,8 @@ nlohmann::json read_config(const std::filesystem::path& entry) {
       !secateur::detail::model_bounds(entry).may_read(path.filename())) {
     return {};
   }
-  std::string text(secateur::detail::mapped_file(path).text());
-  // Python writes these, and JSON has no such numbers.
-  for (const std::string_view word : {"Infinity", "NaN"}) {
-    for (std::size_t at = text.find(word); at != std::string::npos; at = text.find(word, at)) {
-      std::fill_n(&text[at], word.size(), '1');
-    }
-  }
+  const std::string text = secateur::detail::with_finite_numbers(
+      std::string(secateur::detail::mapped_file(path).text()));
   using event = nlohmann::json::parse_event_t;
   const auto keeps = [](int depth, event kind, const nlohmann::json& /*value*/) {
     return kind != event::array_start && depth <= max_config_depth;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include <secateur/io/packed_format.hpp>
@@ -27,6 +28,51 @@ std::int64_t levels_in(const sec::any_view<>& values, std::int64_t first, std::i
   }
   std::sort(bits.begin(), bits.end());
   return std::unique(bits.begin(), bits.end()) - bits.begin();
+}
+
+/// Between samples of an old tensor and of the input's.
+struct differences {
+  std::int64_t seen = 0;
+  std::int64_t zeros = 0;
+  std::int64_t input_zeros = 0;
+  std::int64_t lost_levels = 0;
+  bool turns = false;
+
+  [[nodiscard]] bool show_a_result() const {
+    return (zeros - input_zeros) * 50 > seen || lost_levels * 4 > seen;
+  }
+  [[nodiscard]] bool show_an_original() const {
+    return zeros * 50 <= seen && ((input_zeros - zeros) * 50 > seen || -lost_levels * 4 > seen);
+  }
+};
+
+differences sampled(const sec::any_view<>& was, const sec::any_view<>& now) {
+  differences found;
+  const std::int64_t size = was.size();
+  for (std::int64_t first = 0; first < size; first += std::max(run_length, size / runs)) {
+    const std::int64_t end = std::min(size, first + run_length);
+    for (std::int64_t i = first; i < end; ++i, ++found.seen) {
+      found.zeros += was[i] == 0 ? 1 : 0;
+      found.input_zeros += now[i] == 0 ? 1 : 0;
+      found.turns = found.turns || was[i] * now[i] < 0;
+    }
+    found.lost_levels += levels_in(now, first, end) - levels_in(was, first, end);
+  }
+  return found;
+}
+
+/// The share of a packed tensor that is not stored. It is 0 for any other.
+double pruned_share(const safetensors_file& file, const std::string& name) {
+  const auto entry =
+      file.metadata().find(sec::detail::concat(sec::detail::packed_description_prefix, name));
+  if (entry == file.metadata().end()) {
+    return 0;
+  }
+  const auto description = sec::detail::description_reader::read(name, entry->second);
+  return description && description->tensor.size() > 0
+             ? 1 - static_cast<double>(description->count) /
+                       static_cast<double>(description->tensor.size())
+             : 0;
 }
 
 }  // namespace
@@ -70,33 +116,30 @@ std::map<std::string, stored_tensor> plain_tensors(const safetensors_file& file)
 
 void lineage::compare(const safetensors_file& input, const safetensors_file& old) {
   for (const stored_tensor& theirs : old.tensors()) {
-    const stored_tensor* const ours = input.find(theirs.name);
-    is_result_ =
-        is_result_ || theirs.name.starts_with("packed/") || theirs.name.ends_with(".weight_packed");
+    is_packed_ =
+        is_packed_ || theirs.name.starts_with("packed/") || theirs.name.ends_with(".weight_packed");
     const std::optional<sec::dtype> type = theirs.floating_dtype();
-    if (is_result_ || !type) {
+    if (is_packed_ || !type) {
       continue;
     }
-    // Where the input is packed, only the zeros of the old tensor tell anything.
+    const stored_tensor* const ours = input.find(theirs.name);
     const bool compares =
         ours != nullptr && ours->dtype == theirs.dtype && ours->shape == theirs.shape;
     const std::int64_t size = theirs.size();
     const sec::any_view<> was(theirs.bytes.data(), *type, {size});
     const sec::any_view<> now((compares ? *ours : theirs).bytes.data(), *type, {size});
-    std::int64_t seen = 0;
-    std::int64_t new_zeros = 0;
-    std::int64_t lost_levels = 0;
-    for (std::int64_t first = 0; first < size; first += std::max(run_length, size / runs)) {
-      const std::int64_t end = std::min(size, first + run_length);
-      for (std::int64_t i = first; i < end; ++i, ++seen) {
-        new_zeros += was[i] == 0 && (!compares || now[i] != 0) ? 1 : 0;
-        if (turned_.empty() && size >= least_telling && was[i] * now[i] < 0) {
-          turned_ = theirs.name;
-        }
-      }
-      lost_levels += levels_in(now, first, end) - levels_in(was, first, end);
+    differences found = sampled(was, now);
+    if (!compares) {
+      found.input_zeros =
+          std::llround(pruned_share(input, theirs.name) * static_cast<double>(found.seen));
     }
-    is_result_ = theirs.shape.size() >= 2 && (new_zeros * 1000 > seen || lost_levels * 4 > seen);
+    const bool is_matrix = theirs.shape.size() >= 2;
+    if (is_matrix && found.show_a_result()) {
+      ++results_;
+    } else if (size >= least_telling && (found.turns || (is_matrix && found.show_an_original()))) {
+      strangers_ += is_matrix ? 1 : 0;
+      stranger_ = stranger_.empty() ? theirs.name : stranger_;
+    }
   }
 }
 

@@ -125,6 +125,11 @@ selection::selection(const safetensors_model& model, const model_roles& roles,
     mark(roles, options);
   }
   for (const stored_tensor& tensor : all_) {
+    if (options.include.empty() && tensor.name.ends_with(".weight_packed")) {
+      throw std::runtime_error(options.input +
+                               " is exported, and its layers are codes; start from the plain "
+                               "model, or name the other tensors with --include");
+    }
     const marks& own = marks_of(tensor);
     if (!own.included || own.excluded || tensor.size() == 0 || !tensor.floating_dtype() ||
         (tensor.shape.size() < 2 && !own.named)) {

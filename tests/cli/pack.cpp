@@ -233,6 +233,13 @@ TEST_CASE("export refuses by name what compressed-tensors cannot take") {
   here.write("q/config.json", R"({"model_type": "llava", "vision_config": {"model_type": "new"}})");
   here.refuses("the model type \"new\" is not known to load", "export q" + to);
   here.ok("export q" + to + " --unverified --dry-run");
+  here.write("q/config.json", R"({"architecture": "resnet18", "pretrained_cfg": {}})");
+  here.refuses("a model of timm", "export q" + to);
+  here.write("q/config.json",
+             R"({"model_type": "llama", "limit": [0, Infinity], "quantization_config": null})");
+  here.ok("export q loose --format compressed-tensors");
+  CHECK(has(here.read("loose/config.json"), "[0, Infinity]"));
+  here.refuses("is exported", "prune loose again --sparsity 0.5");
   here.write("q/config.json", R"({"quantization_config": {}})");
   here.refuses("has a quantization_config already", "export q" + to);
 }

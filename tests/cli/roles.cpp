@@ -57,6 +57,27 @@ TEST_CASE("shapes, the family and names tell a tensor's kind, in that order") {
   CHECK(kind_of_first({{"q_norm.weight", {2, 4}}}) == "auxiliary");
 }
 
+TEST_CASE("wrappers, other spellings and the following norm do not mislead") {
+  for (const std::string name : {"module.fc", "module._orig_mod.output",
+                                 "base_model.model.lm_head.modules_to_save.default"}) {
+    CHECK(kind_of_first({{name + ".weight", {2, 4}}}) == "head");
+  }
+  for (const std::string name :
+       {"wte.base_layer", "tokenEmbedding", "embeddings.user", "src_embed.0.lut", "token_embd"}) {
+    CHECK(kind_of_first({{name + ".weight", {2, 4}}}) == "embedding");
+  }
+  CHECK(kind_of_first({{"attn.c_proj.base_layer.weight", {2, 2}},
+                       {"attn.c_attn.base_layer.weight", {2, 6}},
+                       {"attn.c_attn.base_layer.bias", {6}}}) == "transposed_linear");
+  CHECK(kind_of_first({{"g.0.weight", {5, 3, 4, 4}}, {"g.1.running_mean", {3}}}) ==
+        "transposed_convolution");
+  CHECK(kind_of_first({{"up1.conv.weight", {5, 3, 4, 4}}, {"up1.bn.running_mean", {5}}}) ==
+        "convolution");
+  CHECK(kind_of_first({{"dense/kernel", {2, 4}}}) == "transposed_linear");
+  CHECK(kind_of_first({{"Conv_0.kernel", {3, 3, 2, 4}}}) == "unknown");
+  CHECK(kind_of_first({{"out.weight", {1, 4}}, {"out.bias", {1, 4}}}) == "linear");
+}
+
 TEST_CASE("a layout that nothing tells is refused where it matters, until a recipe states it") {
   const shell here;
   const auto file = [](const std::vector<float>& weight) {

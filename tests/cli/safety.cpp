@@ -99,6 +99,28 @@ TEST_CASE("another training run is not replaced, though a result for it is") {
   here.ok("quantize epoch2 fine --bits 16 --asymmetric");
 }
 
+TEST_CASE("arguments in the wrong order do not cost the original") {
+  const shell here;
+  std::vector<float> values(128);
+  std::iota(values.begin(), values.end(), 1.0F);
+  const auto model = [&](std::size_t zero_rows) {
+    std::vector<float> table = values;
+    std::fill_n(table.begin(), 8 * zero_rows, 0.0F);
+    return safetensors({{"table", "[16,8]", floats(table)}, {"w", "[16,8]", floats(values)}});
+  };
+  here.write("dense", model(0));
+  here.ok("prune dense pruned --sparsity 0.5");
+  here.ok("quantize dense rounded --bits 4");
+  here.ok("pack pruned packed");
+  for (const std::string command : {"quantize pruned dense --bits 8", "unpack packed dense",
+                                    "prune rounded dense --sparsity 0.1"}) {
+    here.refuses("was not made from the input's", command);
+  }
+  values[127] = -1;
+  here.write("other", model(1));
+  here.refuses("was not made from the input's", "prune dense other --sparsity 0.5");
+}
+
 TEST_CASE("another model's folder is refused, and --force leaves nothing of that model") {
   const shell here;
   write_sharded(here, "two", 2);

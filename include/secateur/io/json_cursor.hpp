@@ -338,6 +338,16 @@ inline std::optional<std::vector<std::uint64_t>> parse_counts(std::string_view j
   return cursor.ok() ? std::optional(std::move(values)) : std::nullopt;
 }
 
+/// Python writes Infinity and NaN, and JSON has no such numbers. The text keeps its length.
+inline std::string with_finite_numbers(std::string text) {
+  for (const std::string_view word : {"Infinity", "NaN"}) {
+    for (std::size_t at = text.find(word); at != std::string::npos; at = text.find(word, at)) {
+      text.replace(at, word.size(), word.size(), '1');
+    }
+  }
+  return text;
+}
+
 inline std::string_view without_byte_order_mark(std::string_view text) {
   return text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0);
 }

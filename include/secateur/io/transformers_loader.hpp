@@ -51,11 +51,16 @@ class transformers_loader {
     where_ = (model.entry().parent_path() / model_config_name).string();
     model_bounds(model.entry()).require_readable(model_config_name);
     text_ = without_byte_order_mark(mapped_file(where_).text());
-    json_cursor json(text_);
+    const std::string finite = with_finite_numbers(text_);
+    json_cursor json(finite);
     read_settings(json, 1, true);
     json.finish();
     if (!json.ok() || ends_.empty()) {
       fail(where_, " is not a model's configuration: ", json.ok() ? "it is empty" : json.fault());
+    }
+    if (family_.empty() && !other_library_.empty() && !unverified) {
+      fail(where_, " is that of a model of ", other_library_,
+           ", which does not load compressed-tensors; secateur unpack gives one that it loads");
     }
     if (stated_dtype_.empty()) {
       // The loader goes by one of them.
@@ -146,7 +151,7 @@ class transformers_loader {
     std::size_t end = 0;
     json.members([&](const std::string& key) {
       const json_kind kind = json.peek();
-      if (key == "quantization_config" && (outermost || kind == json_kind::object)) {
+      if (key == "quantization_config" && kind == json_kind::object) {
         fail(where_, " has a quantization_config already");
       } else if (key == "model_type" && kind == json_kind::text) {
         const std::string type = json.text();
@@ -155,6 +160,9 @@ class transformers_loader {
         if (!type.empty()) {
           families_.insert(type);
         }
+      } else if (outermost && (key == "pretrained_cfg" || key == "_diffusers_version")) {
+        other_library_ = key == "pretrained_cfg" ? "timm" : "diffusers";
+        json.skip();
       } else if (outermost && key == "auto_map" && kind == json_kind::object) {
         has_own_code_ = true;
         json.skip();
@@ -294,6 +302,7 @@ class transformers_loader {
 
   std::string where_;
   std::string text_;
+  std::string other_library_;
   /// Where the last setting of the model and of each part ends, in order, and how deep it lies.
   std::vector<std::pair<std::size_t, std::size_t>> ends_;
   std::string family_;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -12,7 +11,7 @@
 #include <vector>
 
 #include "secateur/model/layer.hpp"
-#include "secateur/model/tensor_name.hpp"
+#include "secateur/model/name_words.hpp"
 
 // A file does not say what its tensors are. Shapes decide where they can, and else the names that
 // transformers, timm and torchvision use.
@@ -27,56 +26,6 @@ struct kind_guess {
 
 namespace detail {
 
-using name_list = std::initializer_list<std::string_view>;
-
-inline bool is_one_of(std::string_view text, name_list names) {
-  return std::find(names.begin(), names.end(), text) != names.end();
-}
-
-inline bool starts_with_any(std::string_view text, name_list starts) {
-  return std::any_of(starts.begin(), starts.end(), [&](auto one) { return text.starts_with(one); });
-}
-
-inline bool ends_with_any(std::string_view name, name_list endings) {
-  return std::any_of(endings.begin(), endings.end(),
-                     [&](auto parts) { return ends_with_parts(name, parts); });
-}
-
-/// The runs of letters in a name, in lower case.
-class name_words {
- public:
-  explicit name_words(std::string_view text) {
-    bool inside = false;
-    for (const char given : text) {
-      const char lower = given >= 'A' && given <= 'Z' ? static_cast<char>(given | ' ') : given;
-      const bool is_letter = lower >= 'a' && lower <= 'z';
-      if (is_letter) {
-        (inside ? words_.back() : words_.emplace_back()) += lower;
-      }
-      inside = is_letter;
-    }
-  }
-
-  [[nodiscard]] bool has(name_list names) const {
-    return std::any_of(words_.begin(), words_.end(),
-                       [&](const std::string& word) { return is_one_of(word, names); });
-  }
-  [[nodiscard]] bool end_in(name_list names) const {
-    return !words_.empty() && is_one_of(words_.back(), names);
-  }
-
- private:
-  std::vector<std::string> words_;
-};
-
-/// The number of a part such as "3".
-inline std::optional<int> index_in(std::string_view part) {
-  std::uint16_t index = 0;
-  const auto [end, fault] = std::from_chars(part.data(), part.data() + part.size(), index);
-  return fault == std::errc{} && end == part.data() + part.size() ? std::optional<int>(index)
-                                                                  : std::nullopt;
-}
-
 /// Weighs the evidence on one tensor of rank 2 or more.
 class kind_finder {
  public:
@@ -87,10 +36,10 @@ class kind_finder {
         family_(family),
         shape_of_(shape_of),
         is_bare_(last_part(name_) != "weight"),
-        owner_(is_bare_ ? name_ : parent_of(name_)),
+        owner_(is_bare_ ? name_ : outside_adapters(parent_of(name_))),
         bias_(shape_of(bias_name(name_))) {
     // The members of a list are called what the list is.
-    for (path_ = owner_; !path_.empty() && index_in(last_part(path_));) {
+    for (path_ = inside_wrappers(owner_); !path_.empty() && index_in(last_part(path_));) {
       path_ = parent_of(path_);
     }
   }
@@ -117,18 +66,28 @@ class kind_finder {
     if (extents_.rank() == 3 && is_stack()) {
       return of_stack();
     }
+    if (is_kernel() && extents_.rank() > 2) {  // its outputs are last, where no kind has them
+      return {layer_kind::convolution, layer_kind::transposed_convolution};
+    }
     return {extents_.rank() > 5    ? layer_kind::other
             : is_transposed(words) ? layer_kind::transposed_convolution
                                    : layer_kind::convolution};
   }
 
  private:
+  /// As Flax and Keras call a weight.
+  [[nodiscard]] bool is_kernel() const {
+    return last_part(name_) == "kernel" || name_.ends_with("/kernel") ||
+           name_.ends_with("/kernel:0");
+  }
+
   /// Layouts that only the code of their model tells.
   [[nodiscard]] std::optional<layer_kind> known() const {
     const auto is = [&](int rank, name_list endings) {
       return extents_.rank() == rank && ends_with_any(name_, endings);
     };
-    if (is(2, {"experts.mlp.w2", "kernel", "gate_kernel", "shared_up_proj", "shared_down_proj",
+    if ((is_kernel() && extents_.rank() == 2) ||
+        is(2, {"experts.mlp.w2", "gate_kernel", "shared_up_proj", "shared_down_proj",
                "text_projection", "visual.proj", "prompts_visual_projection",
                "mm_input_projection_weight", "rel_logits_proj.proj"}) ||
         is(3, {"rel_attn.q", "rel_attn.k", "rel_attn.v", "rel_attn.r", "attention.r_kernel"})) {
@@ -185,7 +144,8 @@ class kind_finder {
   }
 
   static bool has_table_word(const name_words& words) {
-    return words.has({"emb", "embed", "embeds", "embedding", "embeddings", "embedder"});
+    return words.has(
+        {"emb", "embs", "embd", "embed", "embeds", "embedding", "embeddings", "embedder"});
   }
 
   [[nodiscard]] bool is_bare_table() const {
@@ -196,7 +156,8 @@ class kind_finder {
 
   /// A norm over several axes has a weight for each element, and a bias of the same shape.
   [[nodiscard]] bool is_norm(const name_words& words) const {
-    return bias_ ? *bias_ == extents_ : words.end_in({"norm", "layernorm", "rmsnorm", "ln", "grn"});
+    return bias_ ? *bias_ == extents_ && extents_[0] > 1
+                 : words.end_in({"norm", "layernorm", "rmsnorm", "ln", "grn"});
   }
 
   [[nodiscard]] bool is_embedding(const name_words& words) const {
@@ -207,7 +168,9 @@ class kind_finder {
                    "mapping", "head", "to"})) {
       return false;
     }
-    return has_table_word(words) || words.end_in({"wte", "wpe", "token", "tokens", "codebook"}) ||
+    return has_table_word(words) ||
+           words.end_in({"wte", "wpe", "token", "tokens", "codebook", "lut"}) ||
+           ends_with_any(parent_of(path_), {"embeddings", "embedding_dict"}) ||
            last_part(path_).starts_with("HashBucket") ||
            ends_with_any(path_,
                          {"shared", "relative_attention_bias", "bias_values", "pe_k", "query_feat",
@@ -222,7 +185,7 @@ class kind_finder {
       // Of a sequence of layers only the last gives the classes.
       bool last = ends_with_any(path_, {"classifier", "head", "mlp_head"});
       for (int later = *index + 1; last && later <= *index + 8; ++later) {
-        last = !shape_of_(concat(path_, ".", later, ".weight"));
+        last = !shape_of_(concat(prefix_of(owner_), later, ".weight"));
       }
       return last || words.end_in({"heads"});
     }
@@ -272,8 +235,9 @@ class kind_finder {
     const std::string block(prefix_of(parent_of(owner_)));
     for (const std::string& layer : {module + "c_attn.", module + "c_fc.", block + "mlp.c_fc.",
                                      block + "mlp.c_proj.", block + "attn.c_attn."}) {
-      const std::optional<shape> weight = shape_of_(layer + "weight");
-      const std::optional<shape> bias = shape_of_(layer + "bias");
+      const std::string stored = shape_of_(layer + "weight") ? layer : layer + "base_layer.";
+      const std::optional<shape> weight = shape_of_(stored + "weight");
+      const std::optional<shape> bias = shape_of_(stored + "bias");
       if (weight && weight->rank() == 2 && (*weight)[0] != (*weight)[1] && bias) {
         return is(bias == shape{(*weight)[1]});
       }
@@ -380,6 +344,20 @@ class kind_finder {
     if (bias_ && bias_->rank() == 1 && extents_[0] != extents_[1] && extents_[1] > 0) {
       return (*bias_)[0] != extents_[0] && (*bias_)[0] % extents_[1] == 0;
     }
+    // A norm has the width of the layer before it. One beside a layer may come first instead.
+    if (extents_[0] != extents_[1]) {
+      const std::string_view module = prefix_of(owner_);
+      const std::optional<int> index = index_in(last_part(owner_));
+      const auto next =
+          index ? shape_of_(concat(module, *index + 1, ".running_mean")) : std::nullopt;
+      if (next == shape{extents_[0]} || next == shape{extents_[1]}) {
+        return next == shape{extents_[1]};
+      }
+      if (last_part(owner_) == "conv" &&
+          shape_of_(concat(module, "bn.running_mean")) == shape{extents_[0]}) {
+        return false;
+      }
+    }
     if (words.has({"deconv", "convt", "convtr", "convtranspose", "transpose", "transposed"}) ||
         (words.has({"conv"}) && words.end_in({"t", "tr"}))) {
       return true;
@@ -397,7 +375,7 @@ class kind_finder {
   const shape_lookup& shape_of_;
   bool is_bare_;            ///< Whether it is called anything but "weight".
   std::string_view owner_;  ///< Its module, or its own name if it is bare.
-  std::string_view path_;   ///< The same, without the indices at its end.
+  std::string_view path_;   ///< The same, without wrappers and the indices at its end.
   std::optional<shape> bias_;
 };
 
