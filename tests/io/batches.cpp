@@ -26,7 +26,9 @@ struct mishaps {
 
 template <class... Arguments>
 int system_call(long number, Arguments... arguments) {
-  if (file_system.countdown >= 0 && file_system.countdown-- == 0 && !file_system.happen()) {
+  const bool is_due = file_system.countdown == 0;
+  file_system.countdown -= file_system.countdown >= 0 ? 1 : 0;
+  if (is_due && !file_system.happen()) {
     errno = EIO;
     return -1;
   }
