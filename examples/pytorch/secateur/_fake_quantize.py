@@ -13,6 +13,8 @@ from ._ranks import is_sharded
 from ._views import sample_of
 
 _MOST_PASSES = 4096
+# The bits of one argument, since PyTorch spends microseconds on each that an operator has.
+_ACTIVATIONS, _TRAINING, _NEEDS_GATE, _MAY_BE_REPEATED = 1, 2, 4, 8
 
 
 class Pass(NamedTuple):
@@ -94,29 +96,20 @@ def quantize(core: Core, x: Tensor, name: str, activations: bool, training: bool
     if x.ndim > 8:
         return rounded(x.flatten()).view(x.shape)
     needs_gate = torch.is_grad_enabled() and x.requires_grad
-    result, _ = _fake_quantize(
-        x, core.handle, name, activations, training, needs_gate, _may_be_repeated()
-    )
+    how = _ACTIVATIONS * activations + _TRAINING * training + _NEEDS_GATE * needs_gate
+    result, _ = _fake_quantize(x, core.handle, name, how + _MAY_BE_REPEATED * _may_be_repeated())
     return cast(Tensor, result)
 
 
 @torch.library.custom_op(
     "secateur::fake_quantize", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
 )
-def _fake_quantize(
-    x: Tensor,
-    handle: int,
-    name: str,
-    activations: bool,
-    training: bool,
-    needs_gate: bool,
-    may_be_repeated: bool,
-) -> tuple[Tensor, Tensor]:
+def _fake_quantize(x: Tensor, handle: int, name: str, how: int) -> tuple[Tensor, Tensor]:
     """The result, and where the gradient passes. Deciding that now keeps it right for a layer that
     runs again, with other scales, before its backward pass."""
-    core = cores[handle]
+    core, activations, needs_gate = cores[handle], bool(how & _ACTIVATIONS), how & _NEEDS_GATE
     task = torch._C._current_graph_task_id()  # gradient checkpointing repeats calls within one
-    observes = (training or core.calibrating) and task == -1
+    observes = bool(how & _TRAINING or core.calibrating) and task == -1
     if observes:
         core.go_own_way()
     else:
@@ -138,7 +131,7 @@ def _fake_quantize(
         passing=takes_own_range and not observes,
         earlier=earlier,
     )
-    if task == -1 and not takes_own_range and (may_be_repeated or not activations):
+    if task == -1 and not takes_own_range and (how & _MAY_BE_REPEATED or not activations):
         passes = core.passes.setdefault(key, [])
         params = _native.params_of(core.native, name, activations)
         passes.append(Pass(x.shape, _signature(x), params, set()))
@@ -151,26 +144,19 @@ def _fake_quantize(
 
 
 @_fake_quantize.register_fake
-def _(
-    x: Tensor,
-    handle: int,
-    name: str,
-    activations: bool,
-    training: bool,
-    needs_gate: bool,
-    may_be_repeated: bool,
-) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(x), (torch.empty_like(x) if needs_gate else x.new_empty(0)).bool()
+def _(x: Tensor, handle: int, name: str, how: int) -> tuple[Tensor, Tensor]:
+    gate = torch.empty_like(x) if how & _NEEDS_GATE else x.new_empty(0)
+    return torch.empty_like(x), gate.bool()
 
 
 @_fake_quantize.register_vmap
-def _(info: object, axes: tuple[int | None, ...], x: Tensor, *others: Any) -> tuple[Any, Any]:  # noqa: ANN401
+def _(
+    info: object, axes: tuple[int | None, ...], x: Tensor, handle: int, name: str, how: int
+) -> tuple[Any, Any]:
     """The samples are one batch of activations, as they would be without vmap."""
-    if not others[2]:
-        raise _native.Error(
-            f'secateur: "{others[1]}" has one set of scales, so vmap cannot vary it'
-        )
-    return _fake_quantize(x, *others), (axes[0], axes[0] if others[4] else None)
+    if not how & _ACTIVATIONS:
+        raise _native.Error(f'secateur: "{name}" has one set of scales, so vmap cannot vary it')
+    return _fake_quantize(x, handle, name, how), (axes[0], axes[0] if how & _NEEDS_GATE else None)
 
 
 def _keep_gate(ctx: Any, inputs: object, output: tuple[Tensor, Tensor]) -> None:  # noqa: ANN401
@@ -181,7 +167,7 @@ def _keep_gate(ctx: Any, inputs: object, output: tuple[Tensor, Tensor]) -> None:
 
 def _backward(ctx: Any, gradient: Tensor, _: object) -> tuple[Tensor | None, ...]:  # noqa: ANN401
     passed = gradient * ctx.gate if gradient.is_sparse else torch.where(ctx.gate, gradient, 0)
-    return passed, None, None, None, None, None, None
+    return passed, None, None, None
 
 
 _fake_quantize.register_autograd(_backward, setup_context=_keep_gate)

@@ -39,10 +39,12 @@ class Holder:
         self.root, self.core, self.tracked = root, core, tracked
         self.masked = {name: tracked[name] for name in masked}
         self.is_watching = True
+        #: False while the masks are known to keep everything.
+        self.has_pruned = True
         self._watches: dict[str, list[Watch]] = {}
         self._places: dict[str, object] = {}
         self._computed: dict[str, Computed] = {}
-        self.flat = _flat.FlatMasks(self.masked, self._mask)
+        self.flat = _flat.FlatMasks(self.masked, lambda name: Mask(core.native.mask_of(name)))
         self._before_gathering: Any = None
 
     # Finding the tensors
@@ -138,7 +140,7 @@ class Holder:
 
     def _probe(self, names: Iterable[str]) -> None:
         for name in names:
-            if name in self.masked and name in self._watches:
+            if self.has_pruned and name in self.masked and name in self._watches:
                 self._watches[name][0].probe(self.core.native.first_pruned(name))
 
     def check(self) -> None:
@@ -159,7 +161,11 @@ class Holder:
             return
         if (original := self.core.note_write(name, tensor)) is not None:
             self.take_masks_of(original)
-        elif name in self.masked and _ranks.local(tensor).untyped_storage().nbytes() > 0:
+        elif (
+            self.has_pruned
+            and name in self.masked
+            and _ranks.local(tensor).untyped_storage().nbytes() > 0
+        ):
             with _disable_current_modes():  # an exporter may be tracing
                 self._mask_one(name, tensor)
             for watch in watches:
@@ -344,7 +350,7 @@ class Holder:
     # Applying the masks
 
     def masks_changed(self) -> None:
-        self.core.generation = object()
+        self.core.generation, self.has_pruned = object(), True
         self.flat.forget()
         self._probe(self.masked)
         self.adapt(self.masked)

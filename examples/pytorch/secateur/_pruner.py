@@ -78,6 +78,7 @@ class Pruner(Attachment):
         found = {name: _ranks.shard_of(name, one.get()) for name, one in self._worked_on.items()}
         self._core.world = world
         self._core.shards = {name: shard for name, shard in found.items() if shard is not None}
+        self._holder.has_pruned = False
         self._start()
 
     @staticmethod

@@ -112,10 +112,12 @@ class Quantizing(Forward):
         if "base_layer" in module._modules:
             return  # an adapter comes between the stored weight and the grid
         for child in module._modules.values():
-            if child is not None:
-                for one in forwards_of(child, Quantizing):
-                    if one.core is self.core:
-                        one._lend_own(loans, shared, False)
+            if child is None:
+                continue
+            for one in forwards_of(child, Quantizing):
+                if one.weights and one.core is self.core:
+                    one._lend_own(loans, shared, False)
+            if child._modules:
                 self._lend_within(child, loans, shared)
 
     def _with_inputs(
@@ -145,7 +147,8 @@ class Quantizing(Forward):
             self.training.install()
         shared: dict[str, Tensor] = {}
         self._lend_own(loans, shared, True)
-        self._lend_within(self.module, loans, shared)
+        if self.module._modules:
+            self._lend_within(self.module, loans, shared)
         if self.stream is not None:
             getattr(self.module, self.stream[1], None)  # its watch may find the ranges out of date
             args, kwargs = self._with_inputs(self.stream[0], args, kwargs)
