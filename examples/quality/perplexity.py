@@ -57,8 +57,6 @@ def losses_of(model: nn.Module, windows: Tensor) -> Tensor:
 def compressed(dense: nn.Module, rule: dict[str, Any], calibration: Tensor) -> nn.Module:
     model = copy.deepcopy(dense)
     rules = [{"kinds": "linear", **rule}, {"names": "lm_head.weight", "exclude": True}]
-    if "per_row" in rule and dense.config.model_type == "gpt2":  # type: ignore[union-attr]
-        rules[0]["axis"] = 1  # its weights are stored as [in, out]
     pruner = secateur.Pruner(model, {"rules": rules})
     if rule.get("by") == "wanda":
         with pruner.calibrating():
