@@ -123,6 +123,7 @@ class export_plan {
       }
     }
     std::vector<pool> all;
+    all.reserve(pools.size());
     for (const auto& entry : pools) {
       all.push_back(entry.second);
     }
