@@ -141,7 +141,7 @@ bool report_search(const char* name, std::int64_t weights, std::int64_t zeros) {
       add(0x3f800000, std::clamp(zeros, begin, end), end);
     };
     std::int64_t own = 0;
-    sec::detail::conference(ranks, digit_query::most_digits).hold([&](auto& all) {
+    sec::detail::lockstep(ranks, digit_query::most_digits).run([&](auto& all) {
       own = sec::detail::own_share(all, target, 32, weights, count);
     });
     return own;

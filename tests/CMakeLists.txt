@@ -13,30 +13,37 @@ target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 target_compile_options(test_support PRIVATE ${long_running})
 target_link_libraries(test_support PUBLIC secateur::secateur doctest::doctest)
 
+# Sets a variable to the files that some patterns match, less any after EXCEPT.
+function(find_cases variable)
+  cmake_parse_arguments(arg "" "" EXCEPT ${ARGN})
+  file(GLOB found CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${arg_UNPARSED_ARGUMENTS})
+  list(REMOVE_ITEM found ${arg_EXCEPT})
+  set(${variable} ${found} PARENT_SCOPE)
+endfunction()
+
 function(add_suite name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-set(conformance_cases conformance/solver.cpp conformance/accumulator.cpp conformance/masks.cpp
-  conformance/observers.cpp conformance/packed.cpp conformance/quantize.cpp conformance/selection.cpp)
 set(oracles conformance/oracle.cpp conformance/quant_oracle.cpp)
+find_cases(conformance_cases conformance/*.cpp EXCEPT ${oracles})
 
 add_suite(conformance ${conformance_cases} ${oracles})
 target_compile_options(conformance PRIVATE ${long_running})
-add_suite(unit unit/cores.cpp unit/executor.cpp unit/numbers.cpp unit/pruning.cpp
-  unit/quantization.cpp unit/training.cpp unit/views.cpp)
+find_cases(unit_cases unit/*.cpp)
+add_suite(unit ${unit_cases})
 
 find_package(nlohmann_json 3.11 REQUIRED)
-add_suite(io io/batches.cpp io/limits.cpp io/packed.cpp io/safetensors.cpp)
+find_cases(io_cases io/*.cpp)
+add_suite(io ${io_cases})
 target_link_libraries(io PRIVATE nlohmann_json::nlohmann_json)
 target_compile_definitions(io PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
-set(model_cases model/constraints.cpp model/layers.cpp model/ranks.cpp model/resume.cpp
-  model/shrink.cpp model/training.cpp model/wanda.cpp)
-add_library(model_suite OBJECT ${model_cases} model/checkpoints.cpp model/failures.cpp
-  model/recipes.cpp)
+set(host_cases model/checkpoints.cpp model/failures.cpp model/recipes.cpp)
+find_cases(model_cases model/*.cpp EXCEPT ${host_cases} model/on_mpi.cpp model/on_threads.cpp)
+add_library(model_suite OBJECT ${model_cases} ${host_cases})
 target_link_libraries(model_suite PUBLIC test_support nlohmann_json::nlohmann_json)
 target_compile_definitions(model_suite PRIVATE SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 add_suite(model model/on_threads.cpp)
@@ -52,8 +59,8 @@ if(SECATEUR_TEST_MPI)
 endif()
 
 if(TARGET secateur_cli)
-  add_suite(cli cli/pack.cpp cli/prune.cpp cli/quantize.cpp cli/recipe.cpp cli/roles.cpp
-    cli/safety.cpp)
+  find_cases(cli_cases cli/*.cpp EXCEPT cli/device.cpp)
+  add_suite(cli ${cli_cases})
   add_dependencies(cli secateur_cli)
   target_link_libraries(cli PRIVATE nlohmann_json::nlohmann_json)
   target_compile_definitions(cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:secateur_cli>"

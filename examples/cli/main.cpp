@@ -6,8 +6,8 @@
 #include <secateur/core/error.hpp>
 
 #include "commands.hpp"
+#include "report/text.hpp"
 #include "signals.hpp"
-#include "text.hpp"
 
 namespace {
 

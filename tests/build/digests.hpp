@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include <secateur/io/checksum.hpp>
+#include <secateur/io/detail/safetensors/checksum.hpp>
 #include <secateur/secateur.hpp>
 
 // Results that no build mode, instruction set or thread may change.

@@ -10,7 +10,7 @@ target_compile_options(emulator PRIVATE ${long_running})
 target_link_libraries(emulated PRIVATE emulator secateur::secateur)
 
 if(TARGET secateur_commands)
-  set(engine ${PROJECT_SOURCE_DIR}/examples/cli/gpu_engine.cu)
+  set(engine ${PROJECT_SOURCE_DIR}/examples/cli/devices/gpu_engine.cu)
   set_source_files_properties(${engine} PROPERTIES LANGUAGE CXX)
   add_executable(emulated_command ${engine})
   target_link_libraries(emulated_command PRIVATE emulator secateur_commands)

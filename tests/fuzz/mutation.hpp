@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include <secateur/io/sealed_file.hpp>
+#include <secateur/io/detail/safetensors/sealed_file.hpp>
 
 // Changes that keep JSON well formed and a file's checksum right, so that the fuzzer gets past
 // both.

@@ -6,8 +6,8 @@
 #include <functional>
 #include <thread>
 
+#include <secateur/io/detail/files/spool_file.hpp>
 #include <secateur/io/model_writer.hpp>
-#include <secateur/io/spool_file.hpp>
 
 #include "support/errors.hpp"
 #include "support/files.hpp"

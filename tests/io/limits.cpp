@@ -1,7 +1,7 @@
 #include <doctest/doctest.h>
 #include <sys/resource.h>
 
-#include <secateur/io/json_fields.hpp>
+#include <secateur/io/detail/json/fields.hpp>
 #include <secateur/io/safetensors_model.hpp>
 #include <secateur/io/safetensors_writer.hpp>
 

@@ -22,7 +22,7 @@
 #include <string>
 #include <vector>
 
-#include <secateur/model/model.hpp>
+#include <secateur/model/describe/model.hpp>
 
 // From DLPack arrays to the library's views.
 

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include <secateur/model/layer_names.hpp>
+#include <secateur/model/describe/layer_names.hpp>
 
 #include "arrays.hpp"
 

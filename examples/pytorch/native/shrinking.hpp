@@ -8,7 +8,7 @@
 #include <vector>
 
 #include <secateur/io/recipe_file.hpp>
-#include <secateur/model/shrink.hpp>
+#include <secateur/model/run/shrink.hpp>
 
 #include "executors.hpp"
 

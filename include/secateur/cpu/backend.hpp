@@ -7,17 +7,17 @@
 #include <numeric>
 
 #include "secateur/core/buffer.hpp"
-#include "secateur/cpu/digit_counts.hpp"
-#include "secateur/cpu/histograms.hpp"
-#include "secateur/cpu/huge_pages.hpp"
-#include "secateur/cpu/lowering.hpp"
-#include "secateur/cpu/mask_kernels.hpp"
-#include "secateur/cpu/packing.hpp"
+#include "secateur/cpu/access/huge_pages.hpp"
+#include "secateur/cpu/masks.hpp"
 #include "secateur/cpu/products.hpp"
-#include "secateur/cpu/ranges.hpp"
-#include "secateur/cpu/select_groups.hpp"
-#include "secateur/cpu/select_lowest.hpp"
-#include "secateur/cpu/select_rows.hpp"
+#include "secateur/cpu/quantize/codes.hpp"
+#include "secateur/cpu/quantize/histograms.hpp"
+#include "secateur/cpu/quantize/ranges.hpp"
+#include "secateur/cpu/score/lowering.hpp"
+#include "secateur/cpu/select/digit_counts.hpp"
+#include "secateur/cpu/select/groups.hpp"
+#include "secateur/cpu/select/lowest.hpp"
+#include "secateur/cpu/select/rows.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -228,38 +228,37 @@ struct backend<cpu> {
     }
   }
 
-  // A rule is an element_rule of quant/codec.hpp. It gets the scale of each element's unit and the
+  // An op is an element_op of quant/codec.hpp. It gets the scale of each element's unit and the
   // element of each input, all of one dtype, with those that the mask prunes as +0.
 
-  /// Writes the rule's results, rounded to that dtype. `out` may be an input. Takes no scratch.
-  template <class Rule, class... Others>
-  static void map_rule(cpu& ex, const Rule& rule, const scaled_units& scales,
-                       const any_view<host>& out, const masked_input<host>& in,
-                       const Others&... others) {
-    map_by_rule(ex, rule, scales, out, in, others...);
+  /// Writes the op's results, rounded to that dtype. `out` may be an input. Takes no scratch.
+  template <class Op, class... Others>
+  static void map_op(cpu& ex, const Op& op, const scaled_units& scales, const any_view<host>& out,
+                     const masked_input<host>& in, const Others&... others) {
+    map_by_op(ex, op, scales, out, in, others...);
   }
 
-  /// The sum of the rule's results over each unit of a tensor that is not empty.
-  template <class Rule>
-  static void sum_rule(cpu& ex, const Rule& rule, const scaled_units& scales,
-                       const masked_input<host>& in, const any_view<host>& other, double* sums) {
-    sum_by_rule(ex, rule, scales, in, other, sums);
+  /// The sum of the op's results over each unit of a tensor that is not empty.
+  template <class Op>
+  static void sum_op(cpu& ex, const Op& op, const scaled_units& scales,
+                     const masked_input<host>& in, const any_view<host>& other, double* sums) {
+    sum_by_op(ex, op, scales, in, other, sums);
   }
 
-  /// Packs the rule's codes. Raises `missing.report(i)` for the first i at which it gave no_code.
-  template <class Rule, class Missing>
-  static void encode(cpu& ex, const Rule& rule, const scaled_units& scales,
+  /// Packs the op's codes. Raises `missing.report(i)` for the first i at which it gave no_code.
+  template <class Op, class Missing>
+  static void encode(cpu& ex, const Op& op, const scaled_units& scales,
                      const masked_input<host>& in, std::byte* codes, const Missing& missing) {
-    if (const auto index = pack_by_rule(ex, rule, scales, in, codes)) {
+    if (const auto index = pack_by_op(ex, op, scales, in, codes)) {
       missing.report(*index).raise();
     }
   }
 
-  /// Writes the rule's result for each packed code.
-  template <class Rule>
-  static void decode(cpu& ex, const Rule& rule, const scaled_units& scales, const std::byte* codes,
+  /// Writes the op's result for each packed code.
+  template <class Op>
+  static void decode(cpu& ex, const Op& op, const scaled_units& scales, const std::byte* codes,
                      const any_view<host>& out) {
-    unpack_by_rule(ex, rule, scales, codes, out);
+    unpack_by_op(ex, op, scales, codes, out);
   }
 
   /// Writes a product whose output is not empty.

@@ -11,7 +11,7 @@
 #include "secateur/core/executor.hpp"
 #include "secateur/core/scratch.hpp"
 #include "secateur/cpu/instruction_set.hpp"
-#include "secateur/cpu/thread_pool.hpp"
+#include "secateur/cpu/threads/thread_pool.hpp"
 
 namespace SECATEUR_NAMESPACE {
 

@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "secateur/cpu/dispatch.hpp"
-#include "secateur/cpu/parallel.hpp"
-#include "secateur/mask/product.hpp"
+#include "secateur/cpu/threads/parallel.hpp"
+#include "secateur/mask/multiply_job.hpp"
 
 // A step spreads a row's next values over 16 lanes by 16 bits of its mask, and multiplies them into
 // 16 running sums. Those are added up in one order at the end, so neither the threads nor the tiles

@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "secateur/core/digit_query.hpp"
-#include "secateur/distributed/conference.hpp"
+#include "secateur/distributed/lockstep.hpp"
 
 namespace SECATEUR_NAMESPACE::detail {
 
 /// How many of the k lowest units of all ranks are this rank's. A slice keeps the order of the
 /// whole, so those are its own lowest. `count(query, counts)` adds its digits to zeroed counts.
 template <class Count>
-std::int64_t own_share(conference& ranks, std::int64_t k, int key_bits, std::int64_t positions,
+std::int64_t own_share(lockstep& ranks, std::int64_t k, int key_bits, std::int64_t positions,
                        const Count& count) {
   const std::uint64_t span = ~std::uint64_t{0} >> (64 - key_bits);
   digit_query query{-static_cast<std::int64_t>(span / 2) - 1, span, 0, 0, positions, 1};
@@ -51,7 +51,7 @@ std::int64_t own_share(conference& ranks, std::int64_t k, int key_bits, std::int
 
 /// For `limited_count`: the tensors of a selection, as slices among ranks.
 struct rank_slices {
-  conference& ranks;
+  lockstep& ranks;
   std::vector<unit_places> places = {};
   std::vector<std::int64_t> whole_units = {};
   std::int64_t positions = 0;

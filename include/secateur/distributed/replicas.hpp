@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "secateur/core/destination.hpp"
-#include "secateur/distributed/conference.hpp"
+#include "secateur/distributed/lockstep.hpp"
 #include "secateur/prune/taylor.hpp"
 #include "secateur/prune/wanda.hpp"
 #include "secateur/quant/qat_state.hpp"
@@ -20,7 +20,7 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 
 /// Joins the ranges of all ranks, widens each histogram to them, and adds the counts.
-inline void join_statistics(conference& ranks, const statistics& own) {
+inline void join_statistics(lockstep& ranks, const statistics& own) {
   const std::int64_t ranges = own.units * (own.chooses ? 2 : 1);
   // Each rank has slots of its own, so adding gathers.
   std::vector<std::int64_t> slots(1 + ranks.size() * ranges);
@@ -72,7 +72,7 @@ void write_sums(Executor& ex, const std::vector<double>& values, std::int64_t ba
 }
 
 template <class Executor, class Accumulator>
-void add_over_ranks(Executor& ex, conference& ranks, Accumulator& sums) {
+void add_over_ranks(Executor& ex, lockstep& ranks, Accumulator& sums) {
   std::vector<double> values = read_sums(ex, sums);
   std::int64_t batches[] = {sums.batches()};
   ranks.sum(std::span(values));
@@ -85,7 +85,7 @@ template <class Executor, class Accumulator>
 Accumulator reduce_sums(Executor& ex, const communicator& ranks, const Accumulator& local,
                         std::string_view layout, const char* what) {
   std::optional<Accumulator> total;
-  conference(ranks, conference::small_frame).hold([&](conference& all) {
+  lockstep(ranks, lockstep::small_frame).run([&](lockstep& all) {
     const std::vector<double> sums = read_sums(ex, total.emplace(local));
     all.expect_same(fingerprint_of(layout), what);
     if (!all.is_same(fingerprint_of(std::as_bytes(std::span(sums)), local.batches()))) {
@@ -105,7 +105,7 @@ struct observer_access {
   }
 
   template <class Executor, class Observer>
-  SECATEUR_INLINE static void reduce(Executor& ex, conference& ranks, Observer& watcher) {
+  SECATEUR_INLINE static void reduce(Executor& ex, lockstep& ranks, Observer& watcher) {
     const statistics held = watcher.held(ex);
     auto image = read_all(ex, held.non_finite(), static_cast<std::int64_t>(held.bytes() / 8));
     ranks.expect_same(fingerprint(watcher), "grid, units and bins");
@@ -118,7 +118,7 @@ struct observer_access {
 
   /// The batch is observed apart, joined with those of the other ranks, and then taken in.
   template <class Executor, class Policy, class Space>
-  SECATEUR_INLINE static void update(Executor& ex, conference& ranks,
+  SECATEUR_INLINE static void update(Executor& ex, lockstep& ranks,
                                      observer<Policy, Space>& watcher,
                                      const masked_input<Space>& batch) {
     using ops = backend<Executor>;
@@ -180,7 +180,7 @@ template <executor Executor, class Policy, class Space>
 [[nodiscard]] observer<Policy, Space> reduce(Executor& ex, const communicator& ranks,
                                              const observer<Policy, Space>& local) {
   std::optional<observer<Policy, Space>> total;
-  detail::conference(ranks, detail::conference::small_frame).hold([&](detail::conference& all) {
+  detail::lockstep(ranks, detail::lockstep::small_frame).run([&](detail::lockstep& all) {
     detail::observer_access::reduce(ex, all, total.emplace(local));
   });
   return std::move(total).value();
@@ -195,7 +195,7 @@ void update(Executor& ex, const communicator& ranks, observer<Policy, Space>& wa
   if (ranks.size() == 1 || watcher.is_frozen()) {
     return watcher.update(ex, part);
   }
-  detail::conference(ranks, detail::conference::small_frame).hold([&](detail::conference& all) {
+  detail::lockstep(ranks, detail::lockstep::small_frame).run([&](detail::lockstep& all) {
     detail::observer_access::update(ex, all, watcher, detail::as_input(ex.space(), part));
   });
 }
@@ -208,8 +208,8 @@ void forward(Executor& ex, const communicator& ranks, qat_state<Policy, Space>& 
   if (ranks.size() == 1 || !state.is_observing()) {
     return state.forward(ex, part, out);
   }
-  detail::conference meeting(ranks, detail::conference::small_frame, detail::fingerprint_of(layer));
-  meeting.hold([&](detail::conference& all) {
+  detail::lockstep together(ranks, detail::lockstep::small_frame, detail::fingerprint_of(layer));
+  together.run([&](detail::lockstep& all) {
     const auto input = detail::as_input(ex.space(), part);
     detail::output_for(input.values, detail::bound(ex.space(), out));
     detail::observer_access::update(ex, all, state.observer(), input);
@@ -221,7 +221,7 @@ void forward(Executor& ex, const communicator& ranks, qat_state<Policy, Space>& 
 /// Gives every rank the root's mask. All must have its shape.
 template <executor Executor, writable_mask Mask>
 void broadcast(Executor& ex, const communicator& ranks, Mask&& bits, int root = 0) {
-  detail::conference(ranks, detail::conference::small_frame).hold([&](detail::conference& all) {
+  detail::lockstep(ranks, detail::lockstep::small_frame).run([&](detail::lockstep& all) {
     const auto view = detail::write_bits(bits);
     if (root < 0 || root >= ranks.size()) {
       detail::fail("there is no rank ", root, " among ", ranks.size());
@@ -241,7 +241,7 @@ template <executor Executor, readable_mask... Masks>
 [[nodiscard]] bool is_same_on_all_ranks(Executor& ex, const communicator& ranks,
                                         const Masks&... masks) {
   bool same = true;
-  detail::conference(ranks, detail::conference::small_frame).hold([&](detail::conference& all) {
+  detail::lockstep(ranks, detail::lockstep::small_frame).run([&](detail::lockstep& all) {
     std::uint64_t hash = 0;
     for (const std::uint64_t one :
          std::initializer_list<std::uint64_t>{secateur::hash(ex, masks)...}) {

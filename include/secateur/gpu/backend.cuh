@@ -5,11 +5,11 @@
 #include <cstdint>
 
 #include "secateur/gpu/digit_counts.cuh"
+#include "secateur/gpu/element_ops.cuh"
 #include "secateur/gpu/lowering.cuh"
 #include "secateur/gpu/mask_kernels.cuh"
 #include "secateur/gpu/observation.cuh"
 #include "secateur/gpu/products.cuh"
-#include "secateur/gpu/rules.cuh"
 #include "secateur/gpu/select_groups.cuh"
 #include "secateur/gpu/select_lowest.cuh"
 #include "secateur/gpu/select_rows.cuh"
@@ -250,47 +250,44 @@ struct primitives {
     });
   }
 
-  template <class Rule, class... Others>
-  static void map_rule(gpu& ex, const Rule& rule, const scaled_units& scales,
-                       const any_view<device>& out, const masked_input<device>& in,
-                       const Others&... others) {
+  template <class Op, class... Others>
+  static void map_op(gpu& ex, const Op& op, const scaled_units& scales, const any_view<device>& out,
+                     const masked_input<device>& in, const Others&... others) {
     with_real(out, [&]<class Real>(Real /*unused*/) {
-      using bound = bound_rule<Real, Rule, 1 + sizeof...(Others)>;
+      using bound = bound_op<Real, Op, 1 + sizeof...(Others)>;
       launch_each(ex, ceil_div(out.size(), 8),
-                  map_piece<bound>{{ex, rule, in, others...}, {ex, scales}, {ex, out}, out.size()});
+                  map_piece<bound>{{ex, op, in, others...}, {ex, scales}, {ex, out}, out.size()});
     });
   }
 
-  template <class Rule>
-  static void sum_rule(gpu& ex, const Rule& rule, const scaled_units& scales,
-                       const masked_input<device>& in, const any_view<device>& other,
-                       double* sums) {
+  template <class Op>
+  static void sum_op(gpu& ex, const Op& op, const scaled_units& scales,
+                     const masked_input<device>& in, const any_view<device>& other, double* sums) {
     with_real(other, [&]<class Real>(Real /*unused*/) {
-      using fold = rule_fold<bound_rule<Real, Rule, 2>>;
-      fold_units(ex, fold{{sums}, {ex, rule, in, other}, scales.columns}, scales.units);
+      using fold = op_fold<bound_op<Real, Op, 2>>;
+      fold_units(ex, fold{{sums}, {ex, op, in, other}, scales.columns}, scales.units);
     });
   }
 
-  template <class Rule, class Missing>
-  static void encode(gpu& ex, const Rule& rule, const scaled_units& scales,
+  template <class Op, class Missing>
+  static void encode(gpu& ex, const Op& op, const scaled_units& scales,
                      const masked_input<device>& in, std::byte* codes, const Missing& missing) {
     const std::int64_t size = in.values.size();
     with_real(in.values, [&]<class Real>(Real /*unused*/) {
-      launch_each(
-          ex, ceil_div(size, 8),
-          encode_piece<bound_rule<Real, Rule, 1>>{
-              {ex, rule, in}, {ex, scales}, {codes, rule.format.bits}, size, fault_sink(ex)});
+      launch_each(ex, ceil_div(size, 8),
+                  encode_piece<bound_op<Real, Op, 1>>{
+                      {ex, op, in}, {ex, scales}, {codes, op.format.bits}, size, fault_sink(ex)});
       commit_fault<decltype(missing.report(0))>(ex, missing);
     });
   }
 
-  template <class Rule>
-  static void decode(gpu& ex, const Rule& rule, const scaled_units& scales, const std::byte* codes,
+  template <class Op>
+  static void decode(gpu& ex, const Op& op, const scaled_units& scales, const std::byte* codes,
                      const any_view<device>& out) {
-    const packed_octets packed{const_cast<std::byte*>(codes), rule.format.bits};
+    const packed_octets packed{const_cast<std::byte*>(codes), op.format.bits};
     with_real(out, [&]<class Real>(Real /*unused*/) {
       launch_each(ex, ceil_div(out.size(), 8),
-                  decode_piece<Real, Rule>{rule, {ex, scales}, packed, {ex, out}, out.size()});
+                  decode_piece<Real, Op>{op, {ex, scales}, packed, {ex, out}, out.size()});
     });
   }
 

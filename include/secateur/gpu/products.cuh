@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "secateur/gpu/queue.cuh"
-#include "secateur/mask/product.hpp"
+#include "secateur/mask/multiply_job.hpp"
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE::on_gpu {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "secateur/io/checkpoint_reader.hpp"
+#include "secateur/io/detail/checkpoint/reader.hpp"
 
 namespace SECATEUR_NAMESPACE::io {
 
@@ -121,15 +121,15 @@ class checkpoint {
     model saved;
     std::vector<detail::tensor_copy> planned;
     const auto together = [&](const auto& work) {
-      detail::conference(options.among.ranks, detail::conference::small_frame).hold(work);
+      detail::lockstep(options.among.ranks, detail::lockstep::small_frame).run(work);
     };
-    together([&](detail::conference& ranks) {
+    together([&](detail::lockstep& ranks) {
       state = detail::pruner_access::state(load_pruner(load_options{host{}, options.criteria}));
       ranks.expect_same(detail::fingerprint_of(detail::entry_of(file_, detail::checksum_key)),
                         "checkpoint");
     });
     state = detail::distribute_state(ex, state, into, options.among);
-    together([&](detail::conference& /*ranks*/) {
+    together([&](detail::lockstep& /*ranks*/) {
       detail::require_fitting(ex, *state.plan, into);
       saved = detail::slices_of(tensors(), into);
       planned = copies(ex, saved, into, options.optimizer_state);

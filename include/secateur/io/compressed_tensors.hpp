@@ -10,8 +10,8 @@
 #include <tuple>
 #include <vector>
 
-#include "secateur/io/model_editor.hpp"
-#include "secateur/io/transformers_loader.hpp"
+#include "secateur/io/detail/model_folder/editor.hpp"
+#include "secateur/io/detail/transformers/loader.hpp"
 #include "secateur/packed/pack_quantized.hpp"
 
 // Model folders in the `pack-quantized` format of compressed-tensors, which transformers loads.

@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include "secateur/io/folder_update.hpp"
+#include "secateur/io/detail/files/folder_update.hpp"
 
 namespace SECATEUR_NAMESPACE::io {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "secateur/io/sealed_file.hpp"
+#include "secateur/io/detail/safetensors/sealed_file.hpp"
 #include "secateur/mask/mask_view.hpp"
 
 namespace SECATEUR_NAMESPACE {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "secateur/io/model_target.hpp"
+#include "secateur/io/detail/model_folder/target.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace io {

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "secateur/io/packed_content.hpp"
+#include "secateur/io/detail/packed/content.hpp"
 
 namespace SECATEUR_NAMESPACE::io {
 

@@ -12,9 +12,9 @@
 #include <utility>
 #include <vector>
 
-#include "secateur/io/packed_format.hpp"
+#include "secateur/io/detail/packed/format.hpp"
+#include "secateur/io/detail/packed/stored_params.hpp"
 #include "secateur/io/safetensors_writer.hpp"
-#include "secateur/io/stored_params.hpp"
 #include "secateur/packed/unpack.hpp"
 
 namespace SECATEUR_NAMESPACE {

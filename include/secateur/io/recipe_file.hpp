@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "secateur/io/json_fields.hpp"
-#include "secateur/io/mapped_file.hpp"
-#include "secateur/model/tensor_plan.hpp"
+#include "secateur/io/detail/files/mapped_file.hpp"
+#include "secateur/io/detail/json/fields.hpp"
+#include "secateur/model/plan/tensor_plan.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {

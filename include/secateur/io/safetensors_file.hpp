@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "secateur/io/journal.hpp"
-#include "secateur/io/mapped_file.hpp"
-#include "secateur/io/safetensors_header.hpp"
+#include "secateur/io/detail/files/journal.hpp"
+#include "secateur/io/detail/files/mapped_file.hpp"
+#include "secateur/io/detail/safetensors/header.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {

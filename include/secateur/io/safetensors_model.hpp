@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "secateur/io/model_bounds.hpp"
-#include "secateur/io/model_names.hpp"
+#include "secateur/io/detail/model_folder/bounds.hpp"
+#include "secateur/io/detail/model_folder/names.hpp"
 #include "secateur/io/safetensors_file.hpp"
 
 namespace SECATEUR_NAMESPACE {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "secateur/mask/product.hpp"
+#include "secateur/mask/multiply_job.hpp"
 #include "secateur/packed/unpack.hpp"
 
 namespace SECATEUR_NAMESPACE {

@@ -116,12 +116,12 @@ struct unpack_chunk {
         field_writer(target, 0, 8 * width).put(values.raw(position));
         return;
       }
-      const auto rule = rule_for<decode_rule>(values.params().grid(), type);
+      const auto op = op_for<decode_op>(values.params().grid(), type);
       const auto code = static_cast<std::int32_t>(values.raw(position));
       const unit_scale scale = units.scale_at(index);
       store_as(type, target,
-               type == dtype::float64 ? rule.template apply<double>(scale, code)
-                                      : rule.template apply<float>(scale, code));
+               type == dtype::float64 ? op.template apply<double>(scale, code)
+                                      : op.template apply<float>(scale, code));
     });
   }
 };

@@ -167,16 +167,16 @@ SECATEUR_INLINE SECATEUR_HD Real value_if(bool condition, Real value) {
   return bit_cast<Real>(bit_cast<bits_of<Real>>(value) & (condition ? bits_of<Real>{-1} : 0));
 }
 
-// Rules are what executors apply to elements. `limit` is the output type's largest finite value.
+// Ops are what executors apply to elements. `limit` is the output type's largest finite value.
 
-struct fake_quantize_rule {
+struct fake_quantize_op {
   template <class Codec, class Real>
   SECATEUR_INLINE SECATEUR_HD static Real apply(const Codec& codec, Real limit, Real value) {
     return codec.value_of(codec.level(value), limit);
   }
 };
 
-struct straight_through_rule {
+struct straight_through_op {
   template <class Codec, class Real>
   SECATEUR_INLINE SECATEUR_HD static Real apply(const Codec& codec, Real /*limit*/, Real value,
                                                 Real gradient) {
@@ -185,7 +185,7 @@ struct straight_through_rule {
 };
 
 /// One element's share of the gradient of its scale (Esser et al., 2020).
-struct scale_term_rule {
+struct scale_term_op {
   template <class Codec, class Real>
   SECATEUR_INLINE SECATEUR_HD static Real apply(const Codec& codec, Real /*limit*/, Real value,
                                                 Real gradient) {
@@ -193,7 +193,7 @@ struct scale_term_rule {
   }
 };
 
-struct zero_point_term_rule {
+struct zero_point_term_op {
   template <class Codec, class Real>
   SECATEUR_INLINE SECATEUR_HD static Real apply(const Codec& codec, Real /*limit*/, Real value,
                                                 Real gradient) {
@@ -201,7 +201,7 @@ struct zero_point_term_rule {
   }
 };
 
-struct encode_rule {
+struct encode_op {
   template <class Codec, class Real>
   SECATEUR_INLINE SECATEUR_HD static std::int32_t apply(const Codec& codec, Real /*limit*/,
                                                         Real value) {
@@ -209,16 +209,16 @@ struct encode_rule {
   }
 };
 
-struct decode_rule {
+struct decode_op {
   template <class Codec, class Real>
   SECATEUR_INLINE SECATEUR_HD static Real apply(const Codec& codec, Real limit, std::int32_t code) {
     return codec.value_of(Codec::levels::decode(codec.format, codec.scale.zero_point, code), limit);
   }
 };
 
-/// A rule bound to a grid and an output type. A kernel may pick the form once for many elements.
-template <class Rule>
-struct element_rule {
+/// An op bound to a grid and an output type. A kernel may pick the form once for many elements.
+template <class Op>
+struct element_op {
   code_format format;
   double limit;
 
@@ -226,7 +226,7 @@ struct element_rule {
 
   template <int Form, class Real, class... Inputs>
   [[nodiscard]] SECATEUR_INLINE SECATEUR_HD auto in_form(unit_scale scale, Inputs... inputs) const {
-    return Rule::apply(codec<Form, Real>{format, scale}, static_cast<Real>(limit), inputs...);
+    return Op::apply(codec<Form, Real>{format, scale}, static_cast<Real>(limit), inputs...);
   }
 
   template <class Real, class... Inputs>
@@ -238,8 +238,8 @@ struct element_rule {
   }
 };
 
-template <class Rule>
-SECATEUR_HD element_rule<Rule> rule_for(const any_grid& grid, dtype output) {
+template <class Op>
+SECATEUR_HD element_op<Op> op_for(const any_grid& grid, dtype output) {
   return {grid_access::codes(grid), largest_finite(output)};
 }
 

@@ -86,7 +86,7 @@ void convert(Executor& ex, const In& in, const quant_params<Space>& params, Code
     detail::require_codes(codes, params.grid(), input.values.shape());
     detail::backend<Executor>::require_reachable(ex, codes);
     detail::backend<Executor>::encode(
-        ex, detail::rule_for<detail::encode_rule>(params.grid(), dtype::float32),
+        ex, detail::op_for<detail::encode_op>(params.grid(), dtype::float32),
         detail::scales_over(params, input.values.shape()), input,
         reinterpret_cast<std::byte*>(codes.data()), detail::missing_code{params.grid()});
   }
@@ -102,7 +102,7 @@ void dequantize(Executor& ex, const Codes& in, const quant_params<Space>& params
     detail::require_codes(codes, params.grid(), output.shape());
     detail::backend<Executor>::require_reachable(ex, codes);
     detail::backend<Executor>::decode(
-        ex, detail::rule_for<detail::decode_rule>(params.grid(), output.dtype()),
+        ex, detail::op_for<detail::decode_op>(params.grid(), output.dtype()),
         detail::scales_over(params, output.shape()),
         reinterpret_cast<const std::byte*>(codes.data()), output);
   }

@@ -32,15 +32,15 @@ void pass_straight_through(Executor& ex, const masked_input<Space>& input,
                            const scaled_units& scales, const any_view<Space>& out) {
   require_like(input.values, "the gradient", gradient);
   require_same_or_apart(gradient, out);
-  backend<Executor>::map_rule(ex, rule_for<straight_through_rule>(grid, out.dtype()), scales, out,
-                              input, gradient);
+  backend<Executor>::map_op(ex, op_for<straight_through_op>(grid, out.dtype()), scales, out, input,
+                            gradient);
 }
 
-template <class Rule, class Executor, class Space>
+template <class Op, class Executor, class Space>
 void sum_gradient(Executor& ex, const masked_input<Space>& input, const any_view<Space>& gradient,
                   const quant_params<Space>& params, const any_view<Space>& out, double factor) {
   using ops = backend<Executor>;
-  constexpr bool of_scale = std::is_same_v<Rule, scale_term_rule>;
+  constexpr bool of_scale = std::is_same_v<Op, scale_term_op>;
   require_like(input.values, "the gradient", gradient);
   require_one_per_unit(out.shape(), params.units(), "gradients");
   const scaled_units scales = scales_over(params, input.values.shape());
@@ -49,8 +49,7 @@ void sum_gradient(Executor& ex, const masked_input<Space>& input, const any_view
   double* sums = nullptr;
   if (input.values.size() > 0 && (of_scale || !params.grid().is_symmetric())) {
     sums = scratch.template take<double>(out.size());
-    ops::sum_rule(ex, rule_for<Rule>(params.grid(), gradient.dtype()), scales, input, gradient,
-                  sums);
+    ops::sum_op(ex, op_for<Op>(params.grid(), gradient.dtype()), scales, input, gradient, sums);
   }
   ops::for_each(ex, out.size(), 4,
                 store_gradient<Space>{sums, of_scale ? params.tensor_scale().data() : nullptr,
@@ -78,8 +77,8 @@ void fake_quantize(Executor& ex, const In& in, const quant_params<Space>& params
   if constexpr (detail::require_same_space<Executor, In, quant_params<Space>, Out>()) {
     const auto input = detail::as_input(ex.space(), in);
     const auto output = detail::output_for(input.values, detail::bound(ex.space(), out));
-    detail::backend<Executor>::map_rule(
-        ex, detail::rule_for<detail::fake_quantize_rule>(params.grid(), output.dtype()),
+    detail::backend<Executor>::map_op(
+        ex, detail::op_for<detail::fake_quantize_op>(params.grid(), output.dtype()),
         detail::scales_over(params, output.shape()), output, input);
   }
 }
@@ -116,7 +115,7 @@ template <executor Executor, maybe_masked In, floating_tensor Gradient, class Sp
 void scale_gradient(Executor& ex, const In& in, const Gradient& gradient,
                     const quant_params<Space>& params, Out&& out, double factor = 1) {
   if constexpr (detail::require_same_space<Executor, In, Gradient, quant_params<Space>, Out>()) {
-    detail::sum_gradient<detail::scale_term_rule>(
+    detail::sum_gradient<detail::scale_term_op>(
         ex, detail::as_input(ex.space(), in), any_view<Space>(detail::bound(ex.space(), gradient)),
         params, detail::as_output(detail::bound(ex.space(), out)), factor);
   }
@@ -128,7 +127,7 @@ template <executor Executor, maybe_masked In, floating_tensor Gradient, class Sp
 void zero_point_gradient(Executor& ex, const In& in, const Gradient& gradient,
                          const quant_params<Space>& params, Out&& out, double factor = 1) {
   if constexpr (detail::require_same_space<Executor, In, Gradient, quant_params<Space>, Out>()) {
-    detail::sum_gradient<detail::zero_point_term_rule>(
+    detail::sum_gradient<detail::zero_point_term_op>(
         ex, detail::as_input(ex.space(), in), any_view<Space>(detail::bound(ex.space(), gradient)),
         params, detail::as_output(detail::bound(ex.space(), out)), factor);
   }

@@ -19,27 +19,27 @@ class quantizer {
   /// The nearest value on the grid. It saturates, also to the finite range of T; NaN stays NaN.
   template <floating T>
   SECATEUR_INLINE SECATEUR_HD T operator()(T value) const {
-    return static_cast<T>(apply<detail::fake_quantize_rule, T>(detail::real_of<T>{value}));
+    return static_cast<T>(apply<detail::fake_quantize_op, T>(detail::real_of<T>{value}));
   }
 
   /// `gradient` if the value, once rounded, needs no clamping; otherwise +0.
   template <floating T>
   [[nodiscard]] SECATEUR_INLINE SECATEUR_HD T backward(T value, T gradient) const {
     using real = detail::real_of<T>;
-    return static_cast<T>(apply<detail::straight_through_rule, T>(real{value}, real{gradient}));
+    return static_cast<T>(apply<detail::straight_through_op, T>(real{value}, real{gradient}));
   }
 
   /// The bits that `convert` stores for the value, or -1 for a NaN on a grid that has none.
   template <floating T>
   [[nodiscard]] SECATEUR_INLINE SECATEUR_HD std::int32_t encode(T value) const {
-    const std::int32_t code = apply<detail::encode_rule, T>(detail::real_of<T>{value});
+    const std::int32_t code = apply<detail::encode_op, T>(detail::real_of<T>{value});
     return code < detail::no_code ? code : -1;
   }
 
   /// The value of a code, which must be below 2^bits.
   template <floating T = float>
   [[nodiscard]] SECATEUR_INLINE SECATEUR_HD T decode(std::int32_t code) const {
-    return static_cast<T>(apply<detail::decode_rule, T>(code));
+    return static_cast<T>(apply<detail::decode_op, T>(code));
   }
 
   /// What a level is multiplied by. For NVFP4 it includes the tensor's scale.
@@ -52,12 +52,12 @@ class quantizer {
   SECATEUR_HD quantizer(const any_grid& grid, detail::unit_scale scale)
       : format_(detail::grid_access::codes(grid)), scale_(scale) {}
 
-  template <class Rule, class T, class... Inputs>
+  template <class Op, class T, class... Inputs>
   [[nodiscard]] SECATEUR_INLINE SECATEUR_HD
-  std::conditional_t<std::is_same_v<Rule, detail::encode_rule>, std::int32_t, detail::real_of<T>>
+  std::conditional_t<std::is_same_v<Op, detail::encode_op>, std::int32_t, detail::real_of<T>>
   apply(Inputs... inputs) const {
-    const detail::element_rule<Rule> rule{format_, detail::largest_finite(dtype_of<T>)};
-    return rule.template apply<detail::real_of<T>>(scale_, inputs...);
+    const detail::element_op<Op> op{format_, detail::largest_finite(dtype_of<T>)};
+    return op.template apply<detail::real_of<T>>(scale_, inputs...);
   }
 
   detail::code_format format_;

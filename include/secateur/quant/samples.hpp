@@ -155,15 +155,14 @@ class value_sample {
   template <int Form>
   [[nodiscard]] SECATEUR_HD double error_in_form(const quantizer& q) const {
     constexpr int lanes = 8;
-    const detail::element_rule<detail::fake_quantize_rule> rule{
-        detail::quantizer_access::format(q), detail::largest_finite(dtype::float32)};
+    const detail::element_op<detail::fake_quantize_op> op{detail::quantizer_access::format(q),
+                                                          detail::largest_finite(dtype::float32)};
     const detail::unit_scale scale = detail::quantizer_access::scale(q);
     // Errors are scaled to the largest value, so that their squares fit a float.
     const float norm =
         detail::power_of_two(detail::clamped(-detail::exponent_of(range_.magnitude()), -126, 126));
     const auto squared = [&](std::int64_t i) {
-      const float error =
-          (rule.template in_form<Form, float>(scale, values_[i]) - values_[i]) * norm;
+      const float error = (op.template in_form<Form, float>(scale, values_[i]) - values_[i]) * norm;
 #ifdef __CUDA_ARCH__
       return detail::rounded_product(error, error);  // on the host it would stop vectorisation
 #else

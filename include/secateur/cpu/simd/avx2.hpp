@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
-#include "secateur/mask/product.hpp"
+#include "secateur/mask/multiply_job.hpp"
 
 #define SECATEUR_TARGET gnu::target("avx2,fma,f16c,bmi,bmi2,popcnt")
 

@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
-#include "secateur/mask/product.hpp"
+#include "secateur/mask/multiply_job.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "secateur/core/number.hpp"
-#include "secateur/mask/product.hpp"
+#include "secateur/mask/multiply_job.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {

@@ -1,0 +1,172 @@
+#include "input/roles.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+#include <variant>
+
+#include <secateur/model/describe/layer_names.hpp>
+
+namespace cli {
+namespace {
+
+using sec::detail::find_by_name;
+using sec::detail::last_part;
+using sec::detail::prefix_of;
+
+/// An empty tensor may have extents that no shape can hold, and tells nothing.
+sec::shape_lookup shapes_in(const std::vector<stored_tensor>& all) {
+  return [&all](std::string_view name) {
+    const stored_tensor* const found = find_by_name(all, name);
+    return found != nullptr && found->size() > 0 ? std::optional(extents_of(*found)) : std::nullopt;
+  };
+}
+
+/// A transposed convolution is [in, out / groups, kernel...]. One with no bias and one output for
+/// each group is taken for depthwise.
+std::int64_t groups_of(const layer& weight) {
+  if (weight.kind != sec::layer_kind::transposed_convolution) {
+    return 1;
+  }
+  const std::int64_t groups = weight.bias != nullptr   ? weight.bias->size() / weight.extents[1]
+                              : weight.extents[1] == 1 ? weight.extents[0]
+                                                       : 1;
+  return groups > 0 && weight.extents[0] % groups == 0 ? groups : 1;
+}
+
+bool follows_layout(const sec::rule_unit& by) {
+  return std::holds_alternative<sec::output_channels>(by) ||
+         std::holds_alternative<sec::input_groups>(by);
+}
+
+bool depends_on_layout(const sec::rule& given) {
+  const auto* const rows = std::get_if<sec::per_row>(&given.budget);
+  const auto* const pattern = std::get_if<sec::n_of_m>(&given.budget);
+  return (rows != nullptr && !rows->has_axis()) || (pattern != nullptr && !pattern->axis()) ||
+         (sec::detail::has_budget(given) && follows_layout(sec::detail::unit_of(given))) ||
+         (given.quantize &&
+          (given.quantize->per.index() == 0 || follows_layout(given.quantize->per)));
+}
+
+}  // namespace
+
+sec::tensor_plan layer::plan() const {
+  sec::tensor_plan result;
+  result.name = name;
+  result.shape = result.local_shape = extents;
+  result.is_floating = tensor->floating_dtype().has_value();
+  result.kind = kind;
+  result.groups = groups;
+  result.axes = axes();
+  return result;
+}
+
+model_roles::model_roles(const std::vector<stored_tensor>& tensors,
+                         const std::filesystem::path& entry)
+    : tensors_(tensors), families_(entry), shape_of_(shapes_in(tensors)) {
+  for (const stored_tensor& tensor : tensors) {
+    if (!tensor.floating_dtype()) {
+      modules_with_codes_.insert(prefix_of(tensor.name));
+    }
+  }
+}
+
+layer model_roles::as_stored(const stored_tensor& tensor) const {
+  layer result{&tensor, tensor.name};
+  if (tensor.size() == 0) {
+    result.extents = {0};
+    return result;
+  }
+  result.extents = extents_of(tensor);
+  if (!tensor.floating_dtype() && !tensor.dtype.starts_with("F8")) {
+    return result;
+  }
+  // As "l.weight_scale_inv" beside an FP8 "l.weight". Changing it would ruin the codes.
+  if (last_part(tensor.name).find("scale") != std::string_view::npos &&
+      modules_with_codes_.contains(prefix_of(tensor.name))) {
+    result.kind = sec::layer_kind::auxiliary;
+    return result;
+  }
+  const sec::kind_guess guess =
+      sec::guess_kinds(tensor.name, result.extents, families_.of(tensor.name), shape_of_);
+  result.kind = guess.kind;
+  result.or_else = guess.or_else;
+  result.gain = gain_of(tensors_, tensor);
+  const std::string weight = sec::weight_name(tensor.name, shape_of_);
+  if (result.gain != nullptr) {
+    result.name = weight;
+  }
+  if (result.extents.rank() >= 2 && sec::is_weight(result.kind)) {
+    result.bias = find_by_name(tensors_, sec::bias_name(weight));
+    result.groups = groups_of(result);
+  }
+  return result;
+}
+
+layer model_roles::of(const stored_tensor& tensor) const {
+  layer result = as_stored(tensor);
+  // DBRX has one matrix for all experts, and only its router says how many they are.
+  const std::string_view module = prefix_of(tensor.name);
+  constexpr std::string_view ending = "experts.mlp.";
+  if (result.extents.rank() == 2 && sec::is_linear(result.kind) && module.ends_with(ending)) {
+    const std::string block(module.substr(0, module.size() - ending.size()));
+    const std::optional<sec::shape> router = shape_of_(block + "router.layer.weight");
+    if (router && router->rank() == 2 && result.extents[0] % (*router)[0] == 0) {
+      result.extents =
+          sec::shape((*router)[0], result.extents[0] / (*router)[0], result.extents[1]);
+      result.kind = result.kind == sec::layer_kind::transposed_linear
+                        ? sec::layer_kind::stacked_transposed_linear
+                        : sec::layer_kind::stacked_linear;
+    }
+  }
+  return result;
+}
+
+sec::shape extents_of(const stored_tensor& tensor) {
+  if (tensor.shape.size() <= sec::max_rank) {
+    return tensor.shape;
+  }
+  std::vector<std::uint64_t> merged = tensor.shape;
+  for (; merged.size() > sec::max_rank; merged.pop_back()) {
+    merged[merged.size() - 2] *= merged.back();
+  }
+  return merged;
+}
+
+sec::any_view<> view_of(const stored_tensor& tensor) {
+  const std::optional<sec::dtype> type = tensor.floating_dtype();
+  return type ? sec::any_view{tensor.bytes.data(), *type, extents_of(tensor)} : tensor.view();
+}
+
+const stored_tensor* gain_of(const std::vector<stored_tensor>& all, const stored_tensor& tensor) {
+  const auto normed = sec::find_normed_weight(tensor.name, shapes_in(all));
+  const stored_tensor* const gain =
+      normed && normed->direction == tensor.name ? find_by_name(all, normed->gain) : nullptr;
+  return gain != nullptr && gain->floating_dtype() && tensor.floating_dtype() ? gain : nullptr;
+}
+
+const stored_tensor* find_weight(const std::vector<stored_tensor>& all, const std::string& name) {
+  if (const stored_tensor* const own = find_by_name(all, name)) {
+    return own;
+  }
+  for (const std::string& direction :
+       {name + "_v",
+        sec::detail::concat(prefix_of(name), "parametrizations.", last_part(name), ".original1")}) {
+    if (const auto* const found = find_by_name(all, direction);
+        found != nullptr && gain_of(all, *found) != nullptr) {
+      return found;
+    }
+  }
+  return nullptr;
+}
+
+void require_known_layout(const layer& weight, const sec::rule& given) {
+  if (weight.or_else && depends_on_layout(given)) {
+    throw std::runtime_error(sec::detail::concat(
+        sec::detail::named(weight.name), " of shape ", weight.tensor->shape_text(), " may be ",
+        weight.kind, " or ", *weight.or_else,
+        ", and neither the shapes nor a config.json beside the model tell where its inputs are; "
+        "state its kind in the \"layers\" of a --recipe, or exclude it"));
+  }
+}
+
+}  // namespace cli

@@ -1,0 +1,186 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "secateur/core/field.hpp"
+#include "secateur/cpu/access/elements.hpp"
+
+// Kernels that take any dtype at run time. A block of 64 elements is loaded, widened, masked,
+// worked on, narrowed and stored before the next, so the branches cost little and memory stays
+// busy.
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+/// Contiguous elements, readable up to a whole number of blocks.
+struct block_source {
+  const std::byte* data;
+  dtype type;
+  bit_reader kept;
+  std::int64_t first;  ///< The index of the first element in the mask.
+  std::int64_t ahead;  ///< How many bytes on the caller will read next.
+};
+
+/// Brings pieces of a view into that form.
+class tile_reader {
+ public:
+  tile_reader(const any_view<host>& view, bit_reader kept) : view_(view), kept_(kept) {}
+
+  /// Up to a tile. What follows the last element is unspecified.
+  block_source read(std::int64_t first, std::int64_t count, std::int64_t ahead = stream_distance) {
+    const int size = size_of(view_.dtype());
+    const std::int64_t padded = round_up(count, 64);
+    if (view_.is_contiguous() && first + padded <= view_.size()) {
+      return {view_.data() + first * size, view_.dtype(), kept_, first, ahead};
+    }
+    const auto gather_any = size == 2   ? gather<std::int16_t>
+                            : size == 4 ? gather<std::int32_t>
+                                        : gather<std::int64_t>;
+    const std::byte* const data = gather_any(view_.data(), view_, first, count, buffer_);
+    std::memmove(buffer_, data, static_cast<std::size_t>(data == buffer_ ? 0 : count * size));
+    std::memset(buffer_ + count * size, 0, static_cast<std::size_t>((padded - count) * size));
+    return {buffer_, view_.dtype(), kept_, first, 0};
+  }
+
+ private:
+  const any_view<host>& view_;
+  bit_reader kept_;
+  alignas(64) std::byte buffer_[tile_size * sizeof(double)];
+};
+
+/// 64 elements from `index` on as Real, with `fill` wherever `kept` has a 0. The result is in the
+/// source or in `buffer`. Real is double only for a source of doubles; as floats they saturate.
+template <class Isa, class Real>
+SECATEUR_INLINE const std::byte* load_block(const block_source& source, std::int64_t index,
+                                            std::uint64_t kept, Real fill, Real* buffer) {
+  const std::byte* data = source.data + index * width<Real>;
+  if constexpr (sizeof(Real) == 4) {
+    if (source.type == dtype::float32) {
+      prefetch_line<256>(data, source.ahead);
+    } else if (source.type == dtype::float64) {
+      for (std::int64_t lane = 0; lane < 64; ++lane) {
+        buffer[lane] = saturate_to_float(load<double>(source.data + (index + lane) * 8));
+      }
+      data = bytes_of(buffer);
+    } else {
+      prefetch_line<128>(source.data + index * 2, source.ahead);
+      if (source.type == dtype::bfloat16) {
+        Isa::template widen<bfloat16>(source.data + index * 2, buffer);
+      } else {
+        Isa::template widen<half>(source.data + index * 2, buffer);
+      }
+      data = bytes_of(buffer);
+    }
+  }
+  if (kept == ~std::uint64_t{0}) {
+    return data;
+  }
+  block_of<Isa, bits_of<Real>>(data).store_kept(bytes_of(buffer), kept,
+                                                bit_cast<bits_of<Real>>(fill));
+  return bytes_of(buffer);
+}
+
+SECATEUR_INLINE std::uint64_t kept_at(const block_source& source, std::int64_t index) {
+  return source.kept ? source.kept.word_at(source.first + index) : ~std::uint64_t{0};
+}
+
+/// Contiguous elements, writable up to a whole number of blocks.
+struct block_sink {
+  std::byte* data;
+  dtype type;
+  bool streamed = false;  ///< Bypass the cache. The data is then aligned to 16 bytes.
+};
+
+template <class Isa, std::size_t Bytes>
+SECATEUR_INLINE void store_bytes(const std::byte* from, std::byte* to,
+                                 [[maybe_unused]] bool streamed) {
+#if defined(__GNUC__) && defined(__x86_64__)
+  if (streamed) {
+    SECATEUR_UNROLL
+    for (std::size_t i = 0; i < Bytes; i += 16) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + i),
+                       _mm_load_si128(reinterpret_cast<const __m128i*>(from + i)));
+    }
+    return;
+  }
+#endif
+  prefetch<Bytes>(to, stream_distance / 2);
+  SECATEUR_UNROLL
+  for (std::size_t i = 0; i < Bytes; i += sizeof(typename Isa::floats)) {
+    typename Isa::floats lanes;
+    std::memcpy(&lanes, from + i, sizeof lanes);
+    std::memcpy(to + i, &lanes, sizeof lanes);
+  }
+}
+
+/// Makes streamed stores visible to other threads.
+inline void end_streaming() {
+#if defined(__GNUC__) && defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
+/// Rounds 64 aligned values to the sink's type.
+template <class Isa, class Real>
+SECATEUR_INLINE void store_block(Real* values, const block_sink& sink, std::int64_t index) {
+  if constexpr (sizeof(Real) == 4) {
+    if (sink.type != dtype::float32) {
+      alignas(64) std::uint16_t narrow[64];
+      if (sink.type == dtype::bfloat16) {
+        for (int lane = 0; lane < 64; ++lane) {
+          narrow[lane] = bfloat16(values[lane]).bits();
+        }
+      } else {
+        Isa::narrow_to_half(values, bytes_of(narrow));
+      }
+      store_bytes<Isa, 128>(bytes_of(narrow), sink.data + index * 2, sink.streamed);
+      return;
+    }
+  }
+  store_bytes<Isa, 64 * sizeof(Real)>(bytes_of(values), sink.data + index * width<Real>,
+                                      sink.streamed);
+}
+
+/// Has `produce(sink)` write up to a tile in whole blocks, and puts `count` elements in the view.
+template <class Producer>
+void write_tile(const any_view<host>& view, std::int64_t first, std::int64_t count, bool streamed,
+                const Producer& produce) {
+  const int size = size_of(view.dtype());
+  std::byte* const data = view.writable_data();
+  const bool direct = view.is_contiguous() && count % 64 == 0;
+  alignas(64) std::byte buffer[tile_size * sizeof(double)];
+  produce(direct ? block_sink{data + first * size, view.dtype(), streamed}
+                 : block_sink{buffer, view.dtype()});
+  if (!direct) {
+    const auto copy = size == 2   ? copy_strided<std::int16_t>
+                      : size == 4 ? copy_strided<std::int32_t>
+                                  : copy_strided<std::int64_t>;
+    for_each_run(view, first, count,
+                 [&](std::int64_t done, std::int64_t offset, std::int64_t stride, std::int64_t n) {
+                   copy(buffer + done * size, 1, data + offset * size, stride, n);
+                 });
+  }
+}
+
+/// Whether an output that is not also read is too large for the cache to be of use.
+inline bool is_worth_streaming(cpu& ex, const any_view<host>& out) {
+  return out.size() * size_of(out.dtype()) >= tuning_of(ex).streamed_bytes &&
+         reinterpret_cast<std::uintptr_t>(out.data()) % 16 == 0;
+}
+
+/// Calls `kernel(isa, Real{})` with the type that elements of `type` are computed in.
+template <class Kernel>
+void dispatch_real(instruction_set set, dtype type, const Kernel& kernel) {
+  if (type == dtype::float64) {
+    portable::enter([&](portable isa) { kernel(isa, double{}); });
+  } else {
+    dispatch(set, [&](auto isa) { kernel(isa, float{}); });
+  }
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "secateur/core/order_key.hpp"
+#include "secateur/cpu/access/elements.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+inline namespace SECATEUR_BASELINE {
+
+/// Keys in memory: the `significant` bits of each Key at `data`. Kernels read whole blocks of 64,
+/// and a few keys more, so `key_slack` keys past the end must be readable.
+template <class Key>
+struct key_span {
+  const std::byte* data;
+  std::int64_t count;
+  Key significant = -1;
+
+  SECATEUR_INLINE Key operator[](std::int64_t index) const {
+    return static_cast<Key>(load<Key>(data + index * width<Key>) & significant);
+  }
+  template <class Isa>
+  [[nodiscard]] SECATEUR_INLINE block_of<Isa, Key> block(std::int64_t first) const {
+    return block_of<Isa, Key>(data + first * width<Key>, significant);
+  }
+};
+
+inline constexpr std::int64_t key_slack = 72;
+
+/// The size of a buffer for `count` keys, in keys. A whole number of cache lines.
+constexpr std::int64_t key_room(std::int64_t count) { return round_up(count + key_slack, 32); }
+
+/// Zeroes the slack after `count` keys in a buffer of `key_room(count)`.
+template <class Key>
+key_span<Key> padded_keys(Key* keys, std::int64_t count) {
+  std::fill_n(keys + count, key_slack, Key{0});
+  return {bytes_of(keys), count};
+}
+
+/// The keys of one tensor's units, computed on demand, with the field's type erased. Selection is
+/// therefore built once for each width of key, however many criteria there are.
+template <class Key>
+struct key_source {
+  std::int64_t size = 0;
+  /// Set when the keys lie in memory already, but for bits that `significant` clears.
+  const std::byte* stored = nullptr;
+  /// Otherwise this computes up to a tile of keys from `field`.
+  void (*compute)(instruction_set set, const key_source& self, std::int64_t first,
+                  std::int64_t count, Key* out) = nullptr;
+  const void* field = nullptr;
+  bit_reader kept_elements = {};
+  bit_reader kept_units = {};
+  Key significant = -1;
+  Key infinity = 0;  ///< Any key above this is a NaN.
+
+  /// Writes exactly the keys [first, first + count).
+  void copy(instruction_set set, std::int64_t first, std::int64_t count, Key* out) const {
+    if (stored != nullptr) {
+      blend(set, stored + first * width<Key>, significant, kept_units, first, count,
+            pruned_key<Key>, bytes_of(out));
+      return;
+    }
+    for (std::int64_t i = 0; i < count; i += tile_size) {
+      const std::int64_t tile = std::min(tile_size, count - i);
+      compute(set, *this, first + i, tile, out + i);
+      if (kept_units) {
+        blend<Key>(set, bytes_of(out + i), -1, kept_units, first + i, tile, pruned_key<Key>,
+                   bytes_of(out + i));
+      }
+    }
+  }
+
+  /// The same keys, in place if possible, else in a buffer of `key_room(count)`.
+  key_span<Key> read(instruction_set set, std::int64_t first, std::int64_t count,
+                     Key* buffer) const {
+    if (stored != nullptr && !kept_units && first + count + key_slack <= size) {
+      return {stored + first * width<Key>, count, significant};
+    }
+    copy(set, first, count, buffer);
+    return padded_keys(buffer, count);
+  }
+};
+
+/// Fails with the first NaN among the sources, if there is one. Kernels only note that they met
+/// one.
+template <class Key>
+void report_nan(cpu& ex, const key_source<Key>* sources, std::int64_t tensors) {
+  for (std::int64_t tensor = 0; tensor < tensors; ++tensor) {
+    const key_source<Key>& source = sources[tensor];
+    lowest_index lowest;
+    parallel_tiles(ex, source.size, [&](std::int64_t first, std::int64_t count) {
+      alignas(64) Key buffer[key_room(tile_size)];
+      const key_span<Key> keys = source.read(ex.instructions(), first, count, buffer);
+      const std::int64_t index = dispatch(ex.instructions(), [&](auto isa) {
+        std::int64_t i = 0;
+        while (i < count && keys.template block<decltype(isa)>(i).above(source.infinity) == 0) {
+          i += 64;
+        }
+        while (i < count && keys[i] <= source.infinity) {
+          ++i;
+        }
+        return i;
+      });
+      if (index < count) {
+        lowest.offer(first + index);
+      }
+    });
+    if (const auto index = lowest.value()) {
+      detail::raise(nan_error(tensor, *index));
+    }
+  }
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "secateur/model/describe/any_criterion.hpp"
+#include "secateur/model/describe/schedule.hpp"
+#include "secateur/quant/entropy.hpp"
+#include "secateur/quant/policies.hpp"
+
+namespace SECATEUR_NAMESPACE {
+
+/// One unit for each output channel, wherever the tensor's `layer_kind` puts them.
+struct output_channels {};
+
+/// Runs of `size` neighbours along the input axis, wherever the kind puts that.
+struct input_groups {
+  std::int64_t size = 1;
+};
+
+/// A unit for tensors of any kind and rank. `blocks` have extent 1 on the axes that they leave out.
+/// The default is the usual unit of the criterion or grid.
+using rule_unit = std::variant<std::monostate, elements, output_channels, channels, groups, blocks,
+                               whole_tensor, input_groups>;
+
+/// The default prunes nothing.
+using any_budget = std::variant<std::monostate, sparsity, prune_count, per_row, n_of_m, global>;
+
+/// What a share is a share of.
+enum class counting : std::uint8_t { units, weights };
+
+using any_observer_policy = std::variant<min_max, moving_average, percentile, mse, entropy>;
+
+struct quantization {
+  any_grid grid = {};
+  /// By default a weight has a scale for each output channel (each entry, in an embedding), or for
+  /// each of its format's groups along the input axis. Activations have one scale.
+  rule_unit per = {};
+  /// By default a weight's range is its latest, and that of activations a moving average.
+  std::optional<any_observer_policy> observer = {};
+};
+
+/// Selects tensors, and says what to do with them.
+struct rule {
+  /// Names or globs, of which one must match; empty matches all. A tensor that has a rank below 2,
+  /// or a kind that is no weight, is selected only by its full name, or by an exclusion. Whole rows
+  /// of an embedding or a head go only by its full name too.
+  std::vector<std::string> names = {};
+  /// Likewise. With both, a tensor needs a name and a kind.
+  std::vector<layer_kind> kinds = {};
+  /// Leaves the tensors as they are.
+  bool exclude = false;
+
+  any_criterion by = {};
+  /// By default `output_channels` for l1, l2 and fpgm, and else `elements`.
+  rule_unit unit = {};
+  any_budget budget = {};
+  /// For `sparsity` and `global`. Weights prune the shortest prefix that reaches the count.
+  counting count = counting::units;
+  /// Rules with the same `global` budget, criterion, unit, count and pool rank together.
+  std::string pool = {};
+
+  // Limits on the units of each tensor, for `sparsity`, `prune_count` and `global`.
+  double min_sparsity = 0;
+  double max_sparsity = 1;
+  std::int64_t min_kept = 0;
+  /// The channels that are kept.
+  std::int64_t multiple_of = 1;
+
+  std::optional<quantization> quantize = {};
+  /// One stream of activations for each selected name, as a rule the layer's input.
+  std::optional<quantization> quantize_activations = {};
+
+  /// Lets a `global` share below 1 take every unit of a tensor. Otherwise each keeps one.
+  bool may_empty = false;
+};
+
+/// Tensors, by name or glob, that lose the same output channels. Those that rules prune are scored
+/// together, by the sum of their scores, and the others follow.
+struct coupling {
+  std::vector<std::string> names = {};
+};
+
+/// What a recipe knows of some tensors and their model may not, as that of a file does not.
+struct layer_facts {
+  std::vector<std::string> names = {};
+  std::optional<layer_kind> kind = {};
+  std::optional<std::int64_t> groups = {};
+  /// Without them, a `kind` brings its own.
+  std::optional<layer_axes> axes = {};
+};
+
+/// What to do with a model. For each tensor the last rule that selects it wins.
+struct recipe {
+  std::vector<rule> rules = {};
+  secateur::schedule schedule = {};
+  std::vector<coupling> couplings = {};
+  std::vector<layer_facts> layers = {};
+};
+
+}  // namespace SECATEUR_NAMESPACE

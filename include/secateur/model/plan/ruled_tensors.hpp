@@ -1,0 +1,202 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "secateur/core/digit_query.hpp"
+#include "secateur/model/plan/assignment.hpp"
+
+namespace SECATEUR_NAMESPACE::detail {
+
+/// The part of a plan that takes one tensor at a time: its rule, and where that rule's units lie.
+class ruled_tensors {
+ public:
+  [[nodiscard]] std::size_t position(std::string_view name) const {
+    const auto found = positions_.find(name);
+    if (found == positions_.end()) {
+      fail("the pruner's model has no ", named(name));
+    }
+    return found->second;
+  }
+
+  /// An empty rule if none selects the tensor, and only the quantization of one that spares it.
+  [[nodiscard]] const rule& rule_of(std::size_t t) const {
+    const auto& position = tensors[t].rule;
+    if (!position) {
+      return no_rule_;
+    }
+    return position == tensors[t].spared_by ? unpruned_rules_.at(*position)
+                                            : recipe.rules[*position];
+  }
+  /// Elements, for a tensor that has no mask.
+  [[nodiscard]] unit unit_at(std::size_t t) const { return tensors[t].pruned_in.value_or(unit{}); }
+  [[nodiscard]] tiling units(std::size_t t) const { return {tensors[t].shape, unit_at(t)}; }
+  [[nodiscard]] tiling local_units(std::size_t t) const {
+    return {tensors[t].local_shape, unit_at(t)};
+  }
+  /// Otherwise each rank has a part of every unit.
+  [[nodiscard]] bool has_whole_units(std::size_t t) const {
+    const auto& part = tensors[t].shard;
+    return !part || units(t).block()[part->axis] == 1;
+  }
+  /// Where this rank's units lie among those of the whole tensor.
+  [[nodiscard]] unit_places places(std::size_t t) const {
+    const auto& part = tensors[t].shard;
+    if (!part || !has_whole_units(t)) {
+      return {};
+    }
+    const std::int64_t inner = split_at(units(t).grid(), part->axis).inner;
+    return {part->offset * inner, tensors[t].local_shape[part->axis] * inner, part->whole * inner};
+  }
+  /// An owner under the name that selected it. The names of a shared weight may differ in kind.
+  [[nodiscard]] const tensor_plan& layer(std::size_t t) const { return tensors[selected_as_[t]]; }
+  /// The number of layers that it stacks.
+  [[nodiscard]] std::int64_t depth(std::size_t t) const {
+    const std::optional<int> batch = layer(t).axes.batch;
+    return batch ? tensors[t].shape[*batch] : 1;
+  }
+  /// The norms that Wanda keeps: one for each input of each layer.
+  [[nodiscard]] std::int64_t features(std::size_t t) const {
+    return depth(t) * tensors[t].shape[layer(t).axes.input];
+  }
+  /// Wanda's rows are always the outputs: the weights of one input share a norm.
+  [[nodiscard]] bool ranks_outputs(std::size_t t, const per_row& rows) const {
+    return !rows.has_axis() || rule_of(t).by.is_wanda();
+  }
+  [[nodiscard]] int row_axis(std::size_t t, const per_row& rows) const {
+    return ranks_outputs(t, rows) ? detail::row_axis(layer(t)) : rows.axis();
+  }
+
+  secateur::recipe recipe;
+  int version;
+  std::vector<tensor_plan> tensors;
+
+ protected:
+  ruled_tensors(secateur::recipe given, std::vector<tensor_plan> described, int meaning)
+      : recipe(std::move(given)), version(meaning), tensors(std::move(described)) {
+    if (recipe.rules.empty()) {
+      fail("the recipe has no rules");
+    }
+    recipe.schedule.check();
+    for (std::size_t t = 0; t < tensors.size(); ++t) {
+      positions_.emplace(tensors[t].name, t);
+    }
+    state_facts(recipe, tensors);
+    selected_as_ = rule_assignment(recipe, tensors, version).selected_as;
+    for (const tensor_plan& tensor : tensors) {
+      if (tensor.rule && tensor.rule == tensor.spared_by) {
+        rule& rest = unpruned_rules_[*tensor.rule];
+        rest.quantize = recipe.rules[*tensor.rule].quantize;
+        rest.quantize_activations = recipe.rules[*tensor.rule].quantize_activations;
+      }
+    }
+    for (std::size_t t = 0; t < tensors.size(); ++t) {
+      about_tensor(tensors[t].name, [&] { lay_units(t); });
+    }
+  }
+
+  void check_shard(std::size_t t) const {
+    const rule& own = rule_of(t);
+    const int axis = tensors[t].shard.value().axis;
+    const built_in by = criterion_access::kind(own.by);
+    const auto refuse = [&](const std::string& what) {
+      fail(what, " is not supported for a shard along axis ", axis);
+    };
+    const bool cuts_stack = layer(t).axes.batch == axis && has_whole_units(t);
+    if (const tiling laid = units(t);
+        !laid.is_by_channels() && !laid.is_by_elements() && !cuts_stack) {
+      refuse(concat("a unit of shape ", laid.block()));
+    }
+    const bool adds = by == built_in::l1 || by == built_in::l2 || by == built_in::taylor;
+    if (is_scored(t) && (by == built_in::fpgm || !(adds || has_whole_units(t)))) {
+      refuse("the criterion " + own.by.name());
+    }
+    const auto is_axis = [&](int given) { return resolve_axis(given, tensors[t].shape) == axis; };
+    if (const auto* const rows = std::get_if<per_row>(&own.budget);
+        rows && !is_axis(row_axis(t, *rows)) && !(cuts_stack && ranks_outputs(t, *rows))) {
+      refuse("per_row, whose rows it cuts,");
+    }
+    if (layers_of(t) > 1 && !cuts_stack) {
+      refuse("a share of each layer of a stack, which it cuts,");
+    }
+    if (const auto* const pattern = std::get_if<n_of_m>(&own.budget);
+        pattern && is_axis(pattern->axis().value_or(group_axis(layer(t))))) {
+      refuse("a pattern, whose groups it may cut,");
+    }
+  }
+
+  [[nodiscard]] bool is_scored(std::size_t t) const {
+    return has_budget(rule_of(t)) && tensors[t].shape.size() > 0;
+  }
+
+  /// The layers of a stack if each must lose as many units, or else 1.
+  [[nodiscard]] std::int64_t layers_of(std::size_t t) const {
+    const std::optional<int> batch = layer(t).axes.batch;
+    const tiling laid = units(t);
+    const bool is_even = !is_scored(t) || std::holds_alternative<sparsity>(rule_of(t).budget) ||
+                         std::holds_alternative<output_channels>(unit_of(rule_of(t)));
+    return batch && is_even && laid.block()[*batch] == 1 && laid.grid().size() > depth(t) ? depth(t)
+                                                                                          : 1;
+  }
+
+  std::vector<std::size_t> selected_as_;
+
+ private:
+  void lay_units(std::size_t t) {
+    const rule& own = rule_of(t);
+    if (tensors[t].owner != t || tensors[t].shape.size() == 0) {
+      return;
+    }
+    if (own.quantize) {
+      const unit per = scales_of(*own.quantize, layer(t));
+      static_cast<void>(tiling(tensors[t].shape, per));
+      check_observer(*own.quantize, per);
+      tensors[t].scaled_in = per;
+    }
+    if (!has_budget(own)) {
+      return;
+    }
+    tensors[t].pruned_in = lay_over(unit_of(own), layer(t));
+    const tiling laid = units(t);
+    const auto* const rows = std::get_if<per_row>(&own.budget);
+    const auto* const pattern = std::get_if<n_of_m>(&own.budget);
+    if ((rows != nullptr || pattern != nullptr) && is_by_channels(unit_of(own))) {
+      fail("per_row and n_of_m cannot rank whole channels; use sparsity, or smaller units");
+    }
+    if (rows != nullptr || pattern != nullptr) {
+      resolve_axis(rows != nullptr ? rows->axis() : pattern->axis().value_or(0), laid.shape());
+    }
+    if (own.by.is_wanda()) {
+      check_wanda(layer(t));
+      require_batch_first(layer(t), "wanda");
+      if (rows != nullptr && rows->axis() != 0 &&
+          resolve_axis(rows->axis(), laid.shape()) != row_axis(t, *rows)) {
+        fail("wanda ranks the weights of each output, so per_row cannot have axis ", rows->axis());
+      }
+    }
+    if (rows != nullptr && ranks_outputs(t, *rows)) {
+      require_batch_first(layer(t), "per_row");
+      if (has_grouped_columns(layer(t)) &&
+          laid.shape()[0] / layer(t).groups % laid.block()[0] != 0) {
+        fail("per_row cannot rank each output by units that lie across the convolution's groups");
+      }
+    }
+    if (criterion_access::kind(own.by) == built_in::fpgm && !laid.is_by_channels()) {
+      fail("fpgm cannot rank the outputs of a ",
+           layer(t).axes.batch ? "stack of layers" : "transposed convolution with groups",
+           "; use l1 or l2");
+    }
+  }
+
+  rule no_rule_;
+  std::map<std::size_t, rule> unpruned_rules_;
+  std::map<std::string, std::size_t, std::less<>> positions_;
+};
+
+}  // namespace SECATEUR_NAMESPACE::detail

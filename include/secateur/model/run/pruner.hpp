@@ -1,0 +1,290 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "secateur/model/run/accumulation.hpp"
+#include "secateur/model/run/quantized_weights.hpp"
+#include "secateur/model/run/rewinding.hpp"
+#include "secateur/model/run/stepping.hpp"
+
+namespace SECATEUR_NAMESPACE {
+namespace detail {
+struct pruner_access;
+}  // namespace detail
+
+/// What a recipe would do with each tensor of a model, or the error that a pruner would find in
+/// it. It reads no weights.
+[[nodiscard]] inline std::vector<tensor_plan> plan_for(const model& tensors, const recipe& given) {
+  return detail::plan(given, detail::describe(tensors)).tensors;
+}
+
+/// Carries out a recipe on a model. It holds the masks, Taylor and Wanda sums, QAT states, rewind
+/// point and position in the schedule, and no pointer to the model, which each call is given
+/// afresh.
+///
+/// The weights of a call must be with its executor, and the state follows them there. A call that
+/// throws changes nothing. A value: copies are independent.
+///
+/// Among ranks, making it, its rounds, `accumulate`, `accumulate_inputs` and `forward_activations`
+/// are collective.
+class pruner {
+ public:
+  /// Prunes nothing yet. An error if the recipe does not fit the model, or cannot reach its
+  /// targets.
+  template <executor Executor>
+  SECATEUR_INLINE pruner(Executor& ex, const model& tensors, const secateur::recipe& given,
+                         const distribution& among = {})
+      : state_(detail::new_distributed_state(ex, tensors, given, among)) {}
+
+  pruner(const pruner&) = default;
+  pruner(pruner&&) noexcept = default;
+  // By value, so that a copy that cannot be allocated changes nothing.
+  pruner& operator=(pruner other) noexcept {
+    std::swap(state_, other.state_);
+    return *this;
+  }
+  ~pruner() = default;
+
+  /// For after each optimizer step: counts it, prunes if a round falls on it, and calls `apply`.
+  template <executor Executor>
+  SECATEUR_INLINE std::optional<round_report> step(Executor& ex, const model& tensors) {
+    return detail::advance(ex, state_, tensors, state_.step + 1);
+  }
+
+  /// Skips to the schedule's next round, and does as `step` does there. An error after the last.
+  template <executor Executor>
+  SECATEUR_INLINE round_report next_round(Executor& ex, const model& tensors) {
+    if (is_finished()) {
+      detail::fail("the schedule ended at step ", recipe().schedule.end, ", so no round is left");
+    }
+    return detail::advance(ex, state_, tensors, recipe().schedule.round_after(state_.step)).value();
+  }
+
+  /// Tightens the masks to this fraction of every target, for a schedule of the caller's own. It
+  /// only reads the model, and the step stays.
+  template <executor Executor>
+  SECATEUR_INLINE round_report tighten(Executor& ex, const model& tensors, double fraction = 1) {
+    const bool in_range = fraction >= 0 && fraction <= 1;
+    if (!in_range) {
+      detail::fail("the fraction of the targets is ", fraction, " but must be in [0, 1]");
+    }
+    return detail::tighten_state(ex, state_, tensors, [=](double all) { return fraction * all; });
+  }
+
+  /// Sets the pruned elements of weights, writable gradients and optimizer state to +0, all in one
+  /// dispatch. On a GPU it does not wait.
+  template <executor Executor>
+  SECATEUR_INLINE void apply(Executor& ex, const model& tensors) {
+    detail::apply_state(ex, state_, tensors, false);
+  }
+  /// The same for the gradients alone, as before they are clipped.
+  template <executor Executor>
+  SECATEUR_INLINE void apply_to_gradients(Executor& ex, const model& tensors) {
+    detail::apply_state(ex, state_, tensors, true);
+  }
+
+  /// Adds one batch's gradients to the sums that the next round's Taylor criteria rank by. Tensors
+  /// with no gradient are passed over. With no sums, a round ranks by the gradients it is given.
+  template <executor Executor>
+  SECATEUR_INLINE void accumulate(Executor& ex, const model& tensors) {
+    detail::accumulate_state(ex, state_, tensors);
+  }
+
+  /// Adds one batch of a layer's input to the norms that the next round ranks its weight by, under
+  /// Wanda. The features are on the last axis, or for a convolution where PyTorch has them. The
+  /// input of a stack is [layers, rows..., features]; rows of zeros add nothing.
+  template <executor Executor>
+  SECATEUR_INLINE void accumulate_inputs(Executor& ex, std::string_view name,
+                                         const any_tensor& input) {
+    detail::accumulate_layer_inputs(ex, state_, name, input);
+  }
+
+  /// Copies the model, its optimizer state and the QAT states, as they are now.
+  template <executor Executor>
+  SECATEUR_INLINE void set_rewind_point(Executor& ex, const model& tensors,
+                                        snapshot_options options = {}) {
+    detail::set_origin(ex, state_, tensors, options);
+  }
+  /// Restores that copy, as `snapshot::restore` does, under today's masks. The step and the QAT
+  /// switches stay, and Taylor and Wanda sums are dropped.
+  template <executor Executor>
+  SECATEUR_INLINE void rewind(Executor& ex, const model& tensors) {
+    detail::rewind_state(ex, state_, tensors, {});
+  }
+  /// The lottery's control. As `rewind`, but each weight of a tensor with a budget is drawn at
+  /// random from that tensor's saved values other than zeros, as its initialiser would have drawn
+  /// it.
+  template <executor Executor>
+  SECATEUR_INLINE void reinitialize(Executor& ex, const model& tensors, std::uint64_t seed) {
+    detail::rewind_state(ex, state_, tensors, seed);
+  }
+
+  /// Writes the weight that a training pass should use: masked and, if its rule says so, observed
+  /// and fake-quantized.
+  template <executor Executor>
+  SECATEUR_INLINE void forward(Executor& ex, std::string_view name, const any_tensor& weight,
+                               const any_tensor& out) {
+    detail::forward_weight(ex, state_, name, weight, out, true);
+  }
+  /// The same with no range moved. Before any `forward`, the range is the weight's own.
+  template <executor Executor>
+  SECATEUR_INLINE void evaluate(Executor& ex, std::string_view name, const any_tensor& weight,
+                                const any_tensor& out) {
+    detail::forward_weight(ex, state_, name, weight, out, false);
+  }
+  /// Writes the weight's gradient, from that of the latest `forward`'s result.
+  template <executor Executor>
+  SECATEUR_INLINE void backward(Executor& ex, std::string_view name, const any_tensor& weight,
+                                const any_tensor& gradient, const any_tensor& out) {
+    detail::backward_weight(ex, state_, name, weight, gradient, out);
+  }
+
+  /// A training pass of a layer's activations, whose range is that of the batches of all ranks.
+  template <executor Executor>
+  SECATEUR_INLINE void forward_activations(Executor& ex, std::string_view name,
+                                           const any_tensor& in, const any_tensor& out) {
+    activation_qat(ex, name).forward(ex, ranks(), in.view(ex.space()), out.view(ex.space()), name);
+  }
+
+  /// The codes of every quantized weight, under its first name: exactly what `evaluate` gives while
+  /// quantizing. Training can go on as if this had not been called.
+  template <executor Executor>
+  [[nodiscard]]
+  SECATEUR_INLINE std::map<std::string, quantized_tensor<typename Executor::space_type>> convert(
+      Executor& ex, const model& tensors) {
+    return detail::convert_weights(ex, state_, tensors);
+  }
+
+  // These three are an error if the recipe gives the tensor no such state. They bring the state to
+  // the executor, and last until it moves again or the pruner is assigned to.
+
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE const auto& mask_of(Executor& ex, std::string_view name) {
+    return held(detail::states_on(ex, state_)[plan_of(name).owner].bits, name, "mask");
+  }
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE auto& weight_qat(Executor& ex, std::string_view name) {
+    return held(detail::states_on(ex, state_)[plan_of(name).owner].weights, name, "quantization");
+  }
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE auto& activation_qat(Executor& ex, std::string_view name) {
+    return held(detail::states_on(ex, state_)[state_.plan->position(name)].activations, name,
+                "quantization of activations");
+  }
+
+  /// Prunes what a mask from elsewhere does, in place of the tensor's own. The next round keeps
+  /// those elements pruned, and spreads whole channels to coupled tensors.
+  template <executor Executor, memory_space Space>
+  SECATEUR_INLINE void set_mask(Executor& ex, std::string_view name, const mask<Space>& bits) {
+    detail::about_tensor(name, [&] {
+      detail::require_same_shape("it", plan_of(name).local_shape, "the mask", bits.shape());
+    });
+    held(detail::states_on(ex, state_)[plan_of(name).owner].bits, name, "mask") = bits.to(ex);
+  }
+
+  /// The switches of every QAT state.
+  void set_observing(bool on) {
+    for_each_qat([on](auto& one) { one.set_observing(on); });
+  }
+  void set_quantizing(bool on) {
+    for_each_qat([on](auto& one) { one.set_quantizing(on); });
+  }
+
+  /// A copy with its state in the space of `ex`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE pruner to(Executor& ex) const {
+    return pruner(detail::copy_state(ex, state_));
+  }
+
+  /// This pruner, which has no shards, as that of one of some ranks. Its state is cut as the
+  /// tensors of `parts` are, and those that `parts` lacks stay whole. Collective.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE pruner distributed(Executor& ex, const model& parts,
+                                                   const distribution& among) const {
+    return pruner(detail::distribute_state(ex, state_, parts, among));
+  }
+  /// The pruner of one process. With shards it is collective, and only rank 0 gets it.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE std::optional<pruner> gathered(Executor& ex) const {
+    std::optional<detail::pruner_state> whole = detail::gather_state(ex, state_);
+    return whole ? std::optional(pruner(std::move(*whole))) : std::nullopt;
+  }
+  /// Whether all ranks are at one step, with the same scales and the same masks of whole tensors.
+  /// It is one small exchange.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE bool is_same_on_all_ranks(Executor& ex) {
+    return detail::is_same_everywhere(ex, state_);
+  }
+  /// For replicas in one process: adds the Taylor and Wanda sums and the activations that a pruner
+  /// on any device has seen. `to` then replicates the result.
+  template <executor Executor>
+  SECATEUR_INLINE void merge(Executor& ex, const pruner& other) {
+    detail::merge_state(ex, state_, other.state_);
+  }
+
+  [[nodiscard]] const communicator& ranks() const { return state_.among.ranks; }
+  [[nodiscard]] const secateur::recipe& recipe() const { return state_.plan->recipe; }
+  /// 2, or 1 if the pruner comes from a checkpoint of the first release, whose recipe keeps the
+  /// meaning that it had there.
+  [[nodiscard]] int recipe_version() const { return state_.plan->version; }
+  /// One for each tensor of the model, in its order.
+  [[nodiscard]] const std::vector<tensor_plan>& plan() const { return state_.plan->tensors; }
+  [[nodiscard]] const tensor_plan& plan_of(std::string_view name) const {
+    return plan()[state_.plan->position(name)];
+  }
+  /// The steps so far.
+  [[nodiscard]] std::int64_t steps() const { return state_.step; }
+  /// Whether the schedule's last round has been.
+  [[nodiscard]] bool is_finished() const { return state_.step >= recipe().schedule.end; }
+  /// Null if none was set.
+  [[nodiscard]] const snapshot* rewind_point() const {
+    return state_.origin ? &state_.origin->tensors : nullptr;
+  }
+  /// Where the state is.
+  [[nodiscard]] secateur::location location() const { return state_.where; }
+
+ private:
+  friend struct detail::pruner_access;
+
+  explicit pruner(detail::pruner_state state) : state_(std::move(state)) {}
+
+  template <class Part>
+  static Part& held(std::optional<Part>& part, std::string_view name, const char* what) {
+    if (!part) {
+      detail::fail("the recipe gives ", detail::named(name), " no ", what);
+    }
+    return *part;
+  }
+
+  template <class User>
+  void for_each_qat(const User& use) {
+    const auto each = [&](auto& states) {
+      for (auto& one : states) {
+        for (auto* const part : {&one.weights, &one.activations}) {
+          if (*part) {
+            use(**part);
+          }
+        }
+      }
+    };
+    std::visit(each, state_.tensors);
+  }
+
+  detail::pruner_state state_;
+};
+
+namespace detail {
+
+struct pruner_access {
+  static const pruner_state& state(const pruner& one) { return one.state_; }
+  static pruner make(pruner_state state) { return pruner(std::move(state)); }
+};
+
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "secateur/model/run/pruner_state.hpp"
+
+// The weights that quantization-aware training computes with, and their codes.
+
+namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
+
+/// Calls `use(its QAT state or null, the weight under its mask)`.
+template <class Executor, class User, class Space = space_of<Executor>>
+void with_weight(Executor& ex, pruner_state& state, std::string_view name, const any_tensor& weight,
+                 const User& use) {
+  const tensor_plan& tensor = state.plan->tensors[state.plan->position(name)];
+  const any_view<Space> values = view_for(ex, name, weight);
+  tensor_state<Space>& own = states_on(ex, state)[tensor.owner];
+  about_tensor(name, [&] {
+    if (tensor.shard && values.shape() != tensor.shape) {
+      fail("the pruner quantizes a sharded weight only whole, in shape ", tensor.shape,
+           "; gather it first");
+    }
+    require_same_shape("it", values.shape(), "the pruner's", tensor.shape);
+    any_qat_state<Space>* const quantizer = own.weights ? &*own.weights : nullptr;
+    if (own.bits && !tensor.shard) {  // a gathered weight has its zeros instead
+      use(quantizer, masked<Space>{values, *own.bits});
+    } else {
+      use(quantizer, values);
+    }
+  });
+}
+
+template <class Executor, class Space = space_of<Executor>>
+void forward_weight(Executor& ex, pruner_state& state, std::string_view name,
+                    const any_tensor& weight, const any_tensor& out, bool training) {
+  with_weight(ex, state, name, weight, [&](any_qat_state<Space>* quantizer, const auto& in) {
+    const any_view<Space> result = out.view(ex.space());
+    if (quantizer == nullptr) {
+      copy_kept(ex, as_input(in), result);
+    } else if (training) {
+      quantizer->forward(ex, in, result);
+    } else {
+      quantizer->evaluate(ex, in, result);
+    }
+  });
+}
+
+template <class Executor, class Space = space_of<Executor>>
+void backward_weight(Executor& ex, pruner_state& state, std::string_view name,
+                     const any_tensor& weight, const any_tensor& gradient, const any_tensor& out) {
+  with_weight(ex, state, name, weight, [&](const any_qat_state<Space>* quantizer, const auto& in) {
+    const any_view<Space> incoming = gradient.view(ex.space());
+    if (quantizer != nullptr) {
+      quantizer->backward(ex, in, incoming, out.view(ex.space()));
+    } else {
+      require_same_shape("it", in.shape(), "its gradient", incoming.shape());
+      copy_kept(ex, masked_input<Space>{incoming, as_input(in).kept}, out.view(ex.space()));
+    }
+  });
+}
+
+template <class Executor, class Space = space_of<Executor>>
+auto convert_weights(Executor& ex, pruner_state& state, const model& tensors) {
+  const std::shared_ptr<const plan> planned = state.plan;
+  std::map<std::string, quantized_tensor<Space>> result;
+  for (std::size_t t = 0; t < planned->tensors.size(); ++t) {
+    const tensor_plan& tensor = planned->tensors[t];
+    if (tensor.owner == t && tensor.scaled_in) {
+      with_weight(ex, state, tensor.name, tensors.at(tensor.name).values,
+                  [&](const any_qat_state<Space>* quantizer, const auto& in) {
+                    result.try_emplace(tensor.name, ex, in, quantizer->params_for(ex, in));
+                    ex.wait();
+                  });
+    }
+  }
+  return result;
+}
+
+}  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+#include "secateur/model/run/masking.hpp"
+#include "secateur/model/run/pruning_round.hpp"
+
+// Moves a pruner along its schedule. Each call checks all that it can before it changes anything.
+
+namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
+
+/// A round, which also applies the masks if it is one of the schedule's.
+template <class Executor>
+round_report tighten_state(Executor& ex, pruner_state& state, const model& tensors,
+                           const std::function<double(double)>& share_now, bool applies = false) {
+  round_report report;
+  lockstep(state.among.ranks, digit_query::most_digits).run([&](lockstep& ranks) {
+    const plan& planned = *state.plan;
+    require_fitting(ex, planned, tensors);
+    const auto targets =
+        applies ? std::optional<masking<Executor>>(std::in_place, ex, planned, tensors, false)
+                : std::nullopt;
+    // The types and the kind of executor decide how wide the keys are.
+    std::uint64_t hash = planned.recipe_fingerprint;
+    for (std::size_t t = 0; ranks.size() > 1 && t < planned.tensors.size(); ++t) {
+      if (planned.tensors[t].pruned_in) {
+        mix_in(hash, counterpart(planned, tensors, t).values.type(),
+               +states_on(ex, state)[t].sums.has_value());
+      }
+    }
+    mix_in(hash, +location(ex.space()).is_host(), share_now(0.5));
+    ranks.expect_same(hash, "step, types of weights, accumulated gradients or kind of device");
+    report = pruning_round<Executor>(ex, ranks, state, tensors, share_now).run();
+    if (targets) {
+      targets->run(states_on(ex, state));
+    }
+  });
+  report.step = state.step;
+  return report;
+}
+
+/// Moves to a later step, prunes if a round falls on it, and applies the masks.
+template <class Executor>
+std::optional<round_report> advance(Executor& ex, pruner_state& state, const model& tensors,
+                                    std::int64_t step) {
+  const schedule timing = state.plan->recipe.schedule;
+  std::optional<round_report> report;
+  if (state.step < timing.end && timing.round_after(state.step) == step) {
+    report = tighten_state(
+        ex, state, tensors, [&](double all) { return timing.share_at(step, all); }, true);
+    report->step = step;
+  } else {
+    apply_state(ex, state, tensors, false);
+  }
+  state.step = step;
+  return report;
+}
+
+}  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE
