@@ -18,6 +18,7 @@
 #include "secateur/cpu/select/groups.hpp"
 #include "secateur/cpu/select/lowest.hpp"
 #include "secateur/cpu/select/rows.hpp"
+#include "secateur/cpu/sorting.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -84,6 +85,21 @@ struct backend<cpu> {
     if (const auto index = found.value()) {
       check.report(*index).raise();
     }
+  }
+
+  // These two work in place, on scratch: they may write even after a fault in the data.
+
+  /// Sorts unsigned keys upwards, and their values with them. Equal keys keep their order.
+  template <class Key, class Value>
+  static void sort(cpu& ex, Key* keys, Value* values, std::int64_t count) {
+    sort_by_digits(ex, keys, values, count);
+  }
+
+  /// Each value becomes the sum of those up to and including it. They are unsigned integers, so
+  /// that every executor gives the same bits; CUB's scan of floats differs from run to run.
+  template <class T>
+  static void scan(cpu& ex, T* values, std::int64_t count) {
+    scan_in_runs(ex, values, count);
   }
 
   /// Word i of `out` becomes `map(word i of each input...)`. `out` may be an input.

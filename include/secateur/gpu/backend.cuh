@@ -13,6 +13,7 @@
 #include "secateur/gpu/select_groups.cuh"
 #include "secateur/gpu/select_lowest.cuh"
 #include "secateur/gpu/select_rows.cuh"
+#include "secateur/gpu/sorting.cuh"
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 namespace on_gpu {
@@ -80,6 +81,16 @@ struct primitives {
     commit_fault<decltype(check.report(0))>(ex, check);
   }
 
+  template <class Key, class Value>
+  static void sort(gpu& ex, Key* keys, Value* values, std::int64_t count) {
+    sort_pairs(ex, keyed_values<Key, Value>{keys, values}, count);
+  }
+
+  template <class T>
+  static void scan(gpu& ex, T* values, std::int64_t count) {
+    scan_values(ex, values, count);
+  }
+
   template <class Map, class... Views>
   static void map_words(gpu& ex, Map map, const writable_mask_view<device>& out,
                         const Views&... inputs) {
@@ -97,12 +108,9 @@ struct primitives {
     require_not_capturing(ex.stream(), "wait for a result");
     scratch_scope scope(ex);
     auto* const sum = scope.take<std::uint64_t>(1);
-    // CUB would return an earlier, handled error as its own.
-    static_cast<void>(cudaGetLastError());
-    std::size_t bytes = 0;
-    check_cuda(enqueue_sum(ex.stream(), nullptr, bytes, words, terms, sum), "plan a sum");
-    void* const room = scope.take<std::byte>(static_cast<std::int64_t>(bytes) + 1);
-    check_cuda(enqueue_sum(ex.stream(), room, bytes, words, terms, sum), "launch a sum");
+    run_algorithm(ex, "launch a sum", [&](void* room, std::size_t& bytes) {
+      return enqueue_sum(ex.stream(), room, bytes, words, terms, sum);
+    });
     std::uint64_t result = 0;
     read_bytes(ex, sum, sizeof result, &result);
     return result;

@@ -5,7 +5,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_reduce.cuh>
+#include <cub/device/device_scan.cuh>
 #include <cuda/std/functional>
 
 #include "secateur/gpu/block.cuh"
@@ -35,6 +37,32 @@ cudaError_t enqueue_sum(cudaStream_t stream, void* scratch, std::size_t& bytes, 
   return cub::DeviceReduce::TransformReduce(
       scratch, bytes, thrust::counting_iterator<std::int64_t>(0), sum, count,
       ::cuda::std::plus<std::uint64_t>{}, term, std::uint64_t{0}, stream);
+}
+
+template <class Key, class Value>
+struct keyed_values {
+  Key* keys;
+  Value* values;
+};
+
+/// Likewise for a stable sort, which overwrites both buffers and leaves its result in `sorted`.
+template <class Key, class Value>
+cudaError_t enqueue_sort(cudaStream_t stream, void* scratch, std::size_t& bytes, std::int64_t count,
+                         const keyed_values<Key, Value>& given,
+                         const keyed_values<Key, Value>& spare, keyed_values<Key, Value>& sorted) {
+  cub::DoubleBuffer<Key> keys(given.keys, spare.keys);
+  cub::DoubleBuffer<Value> values(given.values, spare.values);
+  const cudaError_t result = cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, values, count, 0,
+                                                             8 * int{sizeof(Key)}, stream);
+  sorted = keyed_values<Key, Value>{keys.Current(), values.Current()};
+  return result;
+}
+
+/// Likewise for inclusive sums, in place.
+template <class T>
+cudaError_t enqueue_scan(cudaStream_t stream, void* scratch, std::size_t& bytes, std::int64_t count,
+                         T* values) {
+  return cub::DeviceScan::InclusiveSum(scratch, bytes, values, values, count, stream);
 }
 
 }  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE::on_gpu
