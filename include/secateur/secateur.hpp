@@ -20,6 +20,7 @@
 #include "secateur/prune/budgets.hpp"
 #include "secateur/prune/criteria.hpp"
 #include "secateur/prune/scores.hpp"
+#include "secateur/prune/statistic.hpp"
 #include "secateur/prune/taylor.hpp"
 #include "secateur/prune/wanda.hpp"
 #include "secateur/quant/convert.hpp"

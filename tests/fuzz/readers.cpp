@@ -197,7 +197,7 @@ void fuzz_recipe(std::string_view input) {
 
 seeds checkpoint_seeds() {
   seeds all{kept_file("checkpoint_v1.safetensors"), kept_file("masks_v1.safetensors"),
-            kept_file("recipe_v1.safetensors")};
+            kept_file("recipe_v1.safetensors"), kept_file("wanda_v1.safetensors")};
 #ifdef SECATEUR_FUZZ_KERNELS
   for (const char* recipe : recipes) {
     all.push_back(checkpoint_after_training(io::parse_recipe(recipe)));

@@ -23,6 +23,10 @@ inline constexpr const char* recipes[] = {
     R"({"rules": [{"per_row": 0.5}, {"names": "e*s", "by": "l1", "global": 0.5, "may_empty": true}],
       "layers": [{"names": "up", "axes": {"output": -1, "input": 1, "batch": 0}},
                  {"names": "tied", "kind": "embedding"}]})",
+    R"({"rules": [{"by": "random", "seed": 7, "sparsity": 0.5}, {"names": "up", "by": "lamp", "global": 0.5},
+      {"names": "conv", "by": "slim", "sparsity": 0.5}, {"names": "fc", "by": "apoz", "sparsity": 0.5},
+      {"names": "head", "by": "movement", "per_row": 0.5}],
+      "siblings": {"conv": "bias"}})",
     R"({"rules": [
       {"quantize": {"bits": 5, "symmetric": false, "signed": false, "narrow": true, "per": "tensor",
                     "formula": "division", "scale_dtype": "bfloat16", "observer": "mse", "bins": 16},

@@ -56,8 +56,10 @@ inline void train(sec::cpu& ex, sec::pruner& pruning, network& net) {
       if (rule.quantize_activations) {
         pruning.forward_activations(ex, one.name, weight, out);
       }
-      if (rule.by.is_wanda()) {
+      if (rule.by.traits().statistic == sec::statistic_of::inputs) {
         pruning.accumulate_inputs(ex, one.name, weight);
+      } else if (rule.by.traits().statistic == sec::statistic_of::outputs) {
+        pruning.accumulate_outputs(ex, one.name, net.own(sec::shape{2, one.shape[0]}));
       }
     }
     pruning.accumulate(ex, net.model);

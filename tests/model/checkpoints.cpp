@@ -23,6 +23,11 @@ void save_example(const std::filesystem::path& path) {
   io::checkpoint_writer().add(ex, net.model).add(pruning).set_text("epoch", "7").save(path);
 }
 
+sec::any_criterion signed_criterion(const char* name) {
+  return sec::make_criterion<executor>(name,
+                                       [](const auto& in) { return sec::given_scores{in.weight}; });
+}
+
 TEST_CASE("a checkpoint of version 1 opens whole, and trains on") {
   const std::filesystem::path kept = SECATEUR_TEST_DATA "/checkpoint_v1.safetensors";
   const io::checkpoint saved(kept);
@@ -59,6 +64,25 @@ TEST_CASE("a recipe of version 1 keeps its meaning, however often it is saved") 
   CHECK(mask_text(ex, pruning, "faint.weight") == "0000000000000000");
   CHECK(mask_text(ex, pruning, "turned.weight") == "01101010011011001100110000001111");
   CHECK(pruning.convert(ex, tensors.view()).contains("clipped.weight"));  // at the percentile 0.999
+}
+
+TEST_CASE("Wanda's sums and a caller's criterion keep their meaning from before statistics") {
+  // The input was {1, 5, 1, 10}, and "movement" was the caller's, for the weight's signed value.
+  const io::checkpoint saved(SECATEUR_TEST_DATA "/wanda_v1.safetensors");
+  CHECK_ERROR("\"movement\" is not the built-in one", saved.load_pruner());
+  const sec::criterion_table own{signed_criterion("movement")};
+  executor ex;
+  sec::snapshot tensors = saved.load_tensors();
+  sec::pruner pruning = saved.load_pruner({.criteria = own});
+  CHECK(pruning.statistic_for(ex, "fc").sums()[3] == 100);
+  pruning.next_round(ex, tensors.view());
+  CHECK(mask_text(ex, pruning, "fc") == "01010011");
+  CHECK(mask_text(ex, pruning, "own") == "0101");
+
+  const sec::pruner newer(ex, tensors.view(), recipe_of(rule_of(sec::sparsity{0.5}, "movement")));
+  const io::checkpoint again(
+      io::safetensors_file::from_bytes(io::checkpoint_writer().add(newer).bytes()));
+  CHECK((again.load_pruner({.criteria = own}).recipe().rules[0].by == "movement"));
 }
 
 TEST_CASE("the checksum is XXH64") {
@@ -165,8 +189,7 @@ TEST_CASE("a saved recipe finds the caller's own criterion in the table") {
   executor ex;
   network net;
   net.add("w", {-4, 3, -2, 1}, {2, 2});
-  const sec::criterion_table own{sec::make_criterion<executor>(
-      "signed", [](const auto& in) { return sec::given_scores{in.weight}; })};
+  const sec::criterion_table own{signed_criterion("signed")};
   const auto given = io::parse_recipe(R"({"rules": [{"by": "signed", "sparsity": 0.5}]})", own);
   const folder here;
   io::save_checkpoint(ex, net.model, sec::pruner(ex, net.model, given), here / "f");

@@ -74,6 +74,58 @@ void check_slices(executor& ex, sec::pruner& part, sec::pruner& alone) {
   }
 }
 
+TEST_CASE("shards along any axis give the masks of one process under the other criteria") {
+  for (int i = 0; i < 12; ++i) {
+    on_ranks(3, [i](const sec::communicator& ranks) {
+      CAPTURE(i);
+      random source(13000 + i);
+      executor ex;
+      const auto make = [&](const extents& of) {
+        numbers values(product(of));
+        for (double& value : values) {
+          value = static_cast<double>(source.between(-9, 20));  // so that sums are exact
+        }
+        return tensor(values, of);
+      };
+      network net;
+      net.add("w", make({8, 5}), layer_of(sec::layer_kind::linear)).gradient =
+          net.own("g", make({8, 5}));
+      net.add("scale", make({8}));
+      const char* const names[] = {"random",   "random", "movement",
+                                   "movement", "slim",   "mean_activation"};
+      sec::recipe given = recipe_of(rule_of(sec::sparsity{0.5}, names[i / 2]));
+      given.rules[0].unit =
+          i / 2 % 2 == 1 ? sec::rule_unit{sec::output_channels{}} : sec::rule_unit{};
+      given.siblings["w"] = "scale";
+      const sliced own(net.model, ranks, source,
+                       [&](const sec::model_tensor& one) { return one.name == "w" ? i % 2 : -1; });
+      sec::pruner alone(ex, net.model, given);
+      sec::pruner part(ex, own.model, given, sec::distribution{ranks});
+      alone.accumulate(ex, net.model);
+      part.accumulate(ex, own.model);
+      for (int rank = 0; rank < ranks.size() && i >= 10; ++rank) {
+        const tensor outputs = make({2 * rank, 8});
+        alone.accumulate_outputs(ex, "w", outputs.view());
+        if (rank == ranks.rank()) {
+          part.accumulate_outputs(ex, "w", outputs.view());
+        }
+      }
+      const std::optional<sec::pruner> whole = part.gathered(ex);
+      part = alone.distributed(ex, own.model, sec::distribution{ranks});
+      alone.tighten(ex, net.model);
+      part.tighten(ex, own.model);
+      check_slices(ex, part, alone);
+      if (whole) {
+        sec::pruner gathered = *whole;
+        gathered.tighten(ex, net.model);
+        check_slices(ex, gathered, alone);
+      }
+      CHECK_ERROR("criterion lamp is not supported",
+                  sec::plan_for(own.model, recipe_of(rule_of(sec::global{0.5}, "lamp"))));
+    });
+  }
+}
+
 TEST_CASE("ranks with shards choose exactly the masks of one process, ties included") {
   for (int i = 0; i < (every_size ? 48 : 8); ++i) {
     on_ranks(1 + i % 4, [i](const sec::communicator& ranks) {

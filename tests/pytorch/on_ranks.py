@@ -116,8 +116,8 @@ def check_shards_against_one_process():
     assert_same(masks_of(pruner), alone.export_masks("torch"))
 
 
-def check_wanda_against_one_process():
-    given = {"rules": [{"by": "wanda", "per_row": 0.5}]}
+def check_calibration_against_one_process(**rule):
+    given = {"rules": [rule]}
     plain, model = net(), sharded(net())
     alone, pruner = secateur.Pruner(plain, given, distributed=False), secateur.Pruner(model, given)
     with torch.no_grad(), alone.calibrating(), pruner.calibrating():
@@ -142,6 +142,10 @@ def check_errors():
     with pytest.raises(secateur.NanError, match=f'on rank {last}: .*1979 of tensor "3.weight"'):
         pruner.next_round()
     assert all(keep.all() for keep in keep_of(pruner).values())
+    model = net()
+    pruner = secateur.Pruner(model, {"rules": [{"by": "apoz", "sparsity": 0.5}]})
+    with pytest.raises(secateur.Error, match=f"on rank {last}: the output"), pruner.calibrating():
+        model(pictures(0, 2)[0] * (torch.inf if is_last else 1))
 
 
 def check_uneven_calls():
@@ -294,7 +298,8 @@ def main():
     if sys.argv[2] == "save":
         save()
         check_shards_against_one_process()
-        check_wanda_against_one_process()
+        check_calibration_against_one_process(by="wanda", per_row=0.5)
+        check_calibration_against_one_process(by="apoz", sparsity=0.5)
         check_errors()
         check_uneven_calls()
     else:

@@ -63,6 +63,21 @@ def fit(module, callbacks, epochs, device, ckpt_path=None, **options):
     return trainer
 
 
+def test_movement_gathers_every_step(device):
+    module, scores = Classifier(), []
+    weight = module.net[0].weight
+
+    class Recording(lightning.Callback):
+        def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+            if trainer.current_epoch == 0:
+                scores.append(-weight.detach().double() * weight.grad)
+
+    callback = PruningCallback([{"op_names": ["net.0"], "sparsity": 0.5}], by="movement")
+    fit(module, [callback, Recording()], 2, device)
+    total, keep = sum(scores).cpu(), keep_of(callback.pruner)["net.0.weight"].cpu()
+    assert torch.equal(keep, total > total.median())
+
+
 def test_each_lottery_round_starts_from_the_originals_under_the_mask(device):
     module = Classifier()
     original = copy_of(module.net)

@@ -107,7 +107,7 @@ def test_arrays_take_their_inputs():
     assert np.array_equal(mask.numpy(), expected_keep(w, x))
     with pytest.raises(secateur.Error, match="must have 10 features"):
         secateur.allocate(w, 0.5, by="wanda", inputs=x.T)
-    with pytest.raises(secateur.Error, match=r"does not rank .* by wanda"):
+    with pytest.raises(secateur.Error, match=r"does not rank .* by its inputs"):
         secateur.allocate(w, 0.5, inputs=x)
 
 

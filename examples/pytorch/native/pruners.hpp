@@ -63,6 +63,8 @@ class shared_pruner {
   /// What each stream of activations has shown this rank since the ranks last shared their ranges.
   /// It is for the work of `locked` and `on`.
   std::map<std::string, any_quantizer> unshared;
+  /// Likewise, the statistics of its inputs or outputs.
+  std::map<std::string, sec::statistic<>> measured;
 
  private:
   std::mutex mutex_;
@@ -109,11 +111,12 @@ inline nb::list describe(const std::vector<sec::tensor_plan>& plan, const sec::r
   nb::list all;
   for (const sec::tensor_plan& one : plan) {
     const sec::rule* const own = one.rule ? &given.rules[*one.rule] : nullptr;
-    const bool ranked = own != nullptr && one.pruned_in;
+    const auto traits =
+        own != nullptr && one.pruned_in ? own->by.traits() : sec::criterion_traits{};
     all.append(nb::make_tuple(
         one.name, plan[one.owner].name, nb::tuple(nb::cast(extents_of(one.shape))),
         one.pruned_in.has_value(), one.scaled_in.has_value(), own && own->quantize_activations,
-        ranked && own->by.is_taylor(), ranked && own->by.is_wanda(), one.rule, one.kind,
+        to_string(traits.statistic), traits.reads_gradient, one.rule, one.kind,
         own && own->quantize && takes_latest_range(*own->quantize)));
   }
   return all;
@@ -122,6 +125,27 @@ inline nb::list describe(const std::vector<sec::tensor_plan>& plan, const sec::r
 inline nb::list describe_plan(shared_pruner& self) {
   const auto given = self.locked([](sec::pruner& p) { return std::pair(p.plan(), p.recipe()); });
   return describe(given.first, given.second);
+}
+
+/// Keeps a batch of a layer's activations for `share_measured`. It is not collective.
+inline void measure_alone(shared_pruner& self, const std::string& name, nb::handle array) {
+  array_holder arrays;
+  const sec::any_tensor values = arrays.view(array);
+  self.on(values.location(), [&](auto& ex, sec::pruner& p) {
+    sec::cpu home{sec::cpu_options{1}};
+    sec::statistic<> sums = p.measure(ex, name, values).to(home);
+    if (const auto earlier = self.measured.find(name); earlier != self.measured.end()) {
+      sums.merge(home, earlier->second);
+    }
+    self.measured.insert_or_assign(name, std::move(sums));
+  });
+}
+
+inline void share_measured(shared_pruner& self, const std::string& name) {
+  self.on(self.location(), [&](auto& ex, sec::pruner& p) {
+    const auto own = self.measured.extract(name);
+    p.accumulate_measured(ex, name, own ? own.mapped().to(ex) : p.measure(ex, name));
+  });
 }
 
 inline bool is_round_due(const sec::pruner& p) {
@@ -165,6 +189,9 @@ inline void bind_pruner(nb::module_& scope) {
   scope.def("plan_for", [](model m, const std::string& json) {
     const sec::recipe given = sec::io::parse_recipe(json);
     return describe(sec::plan_for(m.tensors, given), given);
+  });
+  scope.def("reads_sibling", [](const std::string& by) {
+    return sec::any_criterion(by).traits().sibling != sec::sibling_use::none;
   });
   nb::class_<self_type>(scope, "Pruner")
       .def_static("make", make_pruner, nb::arg(), nb::arg(), nb::arg("group") = nb::none())
@@ -232,6 +259,17 @@ inline void bind_pruner(nb::module_& scope) {
              self.on(input.location(),
                      [&](auto& ex, auto& p) { p.accumulate_inputs(ex, name, input); });
            })
+      .def("accumulate_outputs",
+           [](self_type& self, const std::string& name, nb::handle array) {
+             array_holder arrays;
+             const sec::any_tensor output = arrays.view(array);
+             self.on(output.location(),
+                     [&](auto& ex, auto& p) { p.accumulate_outputs(ex, name, output); });
+           })
+      .def("measure_alone", measure_alone)
+      .def("share_measured", share_measured)
+      .def("drop_measured",
+           [](self_type& self) { self.locked([&](auto&) { self.measured.clear(); }); })
       .def("set_rewind_point",
            [](self_type& self, model m, bool on_host) {
              self.on(m, [&](auto& ex, auto& p) {

@@ -77,7 +77,7 @@ class Attachment:
         self._core.slots = {name: known[name] for name in (*weights, *inputs)}
         self._masked = {one.name: known[one.name] for one in plan if one.masked}
         self._worked_on = self._core.tracked = self._masked | self._core.slots
-        self._by_gradient = [one.name for one in plan if one.by_gradient]
+        self._by_gradient = [one.name for one in plan if one.statistic == "gradients"]
         self._training = _qat.Training(self._core, weights, inputs)
         self._holder = Holder(self.model, self._core, self._worked_on, self._masked)
 

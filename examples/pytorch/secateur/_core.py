@@ -5,11 +5,9 @@ import itertools
 import weakref
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from . import _native, _ranks
-from ._arrays import export
 from ._lineage import Samples, is_averaging
 from ._reports import plan_of
 from ._tracking import Tracked
@@ -52,8 +50,10 @@ class Core:
         #: Another object whenever the masks change.
         self.generation = object()
         self.passes: dict[tuple[str, bool], list[Pass]] = {}
-        #: Among ranks, the sums of the squares of Wanda's inputs until the ranks next meet.
-        self.input_squares: dict[str, Tensor] = {}
+        #: Among ranks, the layers whose activations each measures alone until they next meet, and
+        #: the first batch that this one refused.
+        self.measured: list[str] = []
+        self.refusal: _native.Error | None = None
         self._original: weakref.ref[Core] | None = None
         self._samples = Samples()
         self._is_behind = self._is_average = False
@@ -130,7 +130,10 @@ class Core:
             self.distribute(_native.Model(), {})
         if self.world is not None and self.has_streams:
             _native.share_ranges(self.native)
-        for name, squares in self.input_squares.items():
-            norms = squares.sqrt().nan_to_num(nan=torch.inf, posinf=torch.inf)
-            squares.zero_()
-            self.native.accumulate_inputs(name, export(norms))
+        if self.measured:
+            refusal, self.refusal = self.refusal, None
+            with _ranks.together(True):
+                if refusal is not None:
+                    raise refusal
+        for name in self.measured:
+            self.native.share_measured(name)

@@ -16,7 +16,10 @@ _BUDGETS = {"tensor": "sparsity", "row": "per_row", "global": "global"}
 
 
 def _pruner_of(
-    arrays: Sequence[Array], gradients: Sequence[Array | None], rule: dict[str, object]
+    arrays: Sequence[Array],
+    gradients: Sequence[Array | None],
+    rule: dict[str, object],
+    siblings: Sequence[Array] = (),
 ) -> tuple[_native.Pruner, _native.Model]:
     """Arrays are named by their positions."""
     if len(gradients) != len(arrays):
@@ -25,13 +28,28 @@ def _pruner_of(
     names = [str(i) for i in range(len(arrays))]
     for name, array, gradient in zip(names, arrays, gradients, strict=True):
         model.add(name, export(array), gradient=export(gradient))
-    return _native.Pruner.make(model, to_json({"rules": [{"names": names, **rule}]})), model
+    pairs = {name: f"sibling of {name}" for name in names[: len(siblings)]}
+    for name, sibling in zip(pairs.values(), siblings, strict=True):
+        model.add(name, export(sibling))
+    recipe = {"rules": [{"names": names, **rule}], "siblings": pairs}
+    return _native.Pruner.make(model, to_json(recipe)), model
+
+
+def _one_each(given: Array | Sequence[Array] | None, count: int, what: str) -> Sequence[Array]:
+    if given is None:
+        return ()
+    found = given if isinstance(given, Sequence) else [given] * count
+    if len(found) != count:
+        raise _native.Error(f"secateur: {count} arrays have {len(found)} {what}")
+    return found
 
 
 def _select(
     weights: Array | Sequence[Array],
     gradients: Array | Sequence[Array] | None,
     inputs: Array | Sequence[Array] | None,
+    outputs: Array | Sequence[Array] | None,
+    siblings: Array | Sequence[Array] | None,
     masks: Mask | Sequence[Mask] | None,
     sparsity: float | str | None,
     scope: Scope,
@@ -48,15 +66,16 @@ def _select(
         arrays,
         gradients if isinstance(gradients, Sequence) else [gradients] * len(arrays),
         {_BUDGETS[scope]: sparsity, **rule},
+        _one_each(siblings, len(arrays), "siblings"),
     )
-    plan = plan_of(pruner)
-    if inputs is not None:
-        batches = inputs if isinstance(inputs, Sequence) else [inputs] * len(arrays)
-        if len(batches) != len(arrays):
-            raise _native.Error(f"secateur: {len(arrays)} arrays have {len(batches)} inputs")
-        for one, batch in zip(plan, batches, strict=True):
+    plan = plan_of(pruner)[: len(arrays)]
+    for what, given, add in (
+        ("inputs", inputs, pruner.accumulate_inputs),
+        ("outputs", outputs, pruner.accumulate_outputs),
+    ):
+        for one, batch in zip(plan, _one_each(given, len(arrays), what), strict=False):
             if one.masked:
-                pruner.accumulate_inputs(one.name, export(batch))
+                add(one.name, export(batch))
     if masks is not None:
         before = [masks] if isinstance(masks, Mask) else masks
         if len(before) != len(arrays):
@@ -64,6 +83,8 @@ def _select(
         for one, mask in zip(plan, before, strict=True):
             if one.masked:
                 pruner.set_mask(one.name, mask._bits)
+    if any(one.statistic == "gradients" and not one.reads_gradient for one in plan):
+        pruner.accumulate(model)
     pruner.tighten(model, 1)
     found = [
         Mask(pruner.mask_of(one.name)) if one.masked else Mask.from_bytes(b"", one.shape)
@@ -80,6 +101,8 @@ def allocate(
     scope: Scope = "tensor",
     gradients: Array | None = None,
     inputs: Array | None = None,
+    outputs: Array | None = None,
+    siblings: Array | None = None,
     **rule: object,
 ) -> Mask: ...
 @overload
@@ -90,6 +113,8 @@ def allocate(
     scope: Scope = "tensor",
     gradients: Sequence[Array] | None = None,
     inputs: Sequence[Array] | None = None,
+    outputs: Sequence[Array] | None = None,
+    siblings: Sequence[Array] | None = None,
     **rule: object,
 ) -> list[Mask]: ...
 def allocate(
@@ -99,12 +124,15 @@ def allocate(
     scope: Scope = "tensor",
     gradients: Array | Sequence[Array] | None = None,
     inputs: Array | Sequence[Array] | None = None,
+    outputs: Array | Sequence[Array] | None = None,
+    siblings: Array | Sequence[Array] | None = None,
     **rule: object,
 ) -> Mask | list[Mask]:
     """The mask of an array, or those of a list. `rule` takes the keys of a recipe's rule, such as
-    `by="l1"` or `pattern="2:4"`. Taylor ranks by `gradients`, and Wanda by the layers' `inputs`.
+    `by="l1"` or `pattern="2:4"`. A criterion may need `gradients`, the layers' `inputs`, their
+    `outputs` after the activation function, or `siblings` such as the scales of a normalisation.
     The weights are only read. A global share may empty an array, unless `may_empty=False`."""
-    return _select(weights, gradients, inputs, None, sparsity, scope, rule)
+    return _select(weights, gradients, inputs, outputs, siblings, None, sparsity, scope, rule)
 
 
 @overload
@@ -116,6 +144,8 @@ def tighten(
     scope: Scope = "tensor",
     gradients: Array | None = None,
     inputs: Array | None = None,
+    outputs: Array | None = None,
+    siblings: Array | None = None,
     **rule: object,
 ) -> Mask: ...
 @overload
@@ -127,6 +157,8 @@ def tighten(
     scope: Scope = "tensor",
     gradients: Sequence[Array] | None = None,
     inputs: Sequence[Array] | None = None,
+    outputs: Sequence[Array] | None = None,
+    siblings: Sequence[Array] | None = None,
     **rule: object,
 ) -> list[Mask]: ...
 def tighten(
@@ -137,10 +169,12 @@ def tighten(
     scope: Scope = "tensor",
     gradients: Array | Sequence[Array] | None = None,
     inputs: Array | Sequence[Array] | None = None,
+    outputs: Array | Sequence[Array] | None = None,
+    siblings: Array | Sequence[Array] | None = None,
     **rule: object,
 ) -> Mask | list[Mask]:
     """As `allocate`, but what `masks` prune stays pruned. It returns new masks."""
-    return _select(weights, gradients, inputs, masks, sparsity, scope, rule)
+    return _select(weights, gradients, inputs, outputs, siblings, masks, sparsity, scope, rule)
 
 
 def fake_quantize(array: ArrayT, *, out: ArrayT | None = None, **grid: object) -> ArrayT:

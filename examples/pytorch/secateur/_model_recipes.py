@@ -13,6 +13,7 @@ from ._native import Error
 from ._recipes import Recipe, normal_form
 from ._reports import Planned
 from ._roles import roles_of
+from ._siblings import siblings_in
 from ._views import is_plain, not_plain
 
 
@@ -56,7 +57,7 @@ def recipe_for(
         for entry in (*full["rules"], *full.get("couplings", ()), *full.get("layers", ())):
             if "names" in entry:
                 entry["names"] = _with_sources(entry["names"], sources, slots)
-    return normal_form(full)
+    return normal_form(full | {"siblings": siblings_in(model, slots, full)})
 
 
 def _minds_axes(rule: Mapping[str, Any]) -> bool:

@@ -19,7 +19,7 @@ _DEFAULT_TYPES = [
 ]
 _SELECTORS = ("op_types", "op_names", "op_partial_names")
 _BUDGETS = ("sparsity", "sparsity_per_layer", "total_sparsity", "exclude")
-_KEYS = (*_SELECTORS, *_BUDGETS, "max_sparsity_per_layer", "prune_iterations", "unit")
+_KEYS = (*_SELECTORS, *_BUDGETS, "max_sparsity_per_layer", "prune_iterations", "unit", "seed")
 
 
 class _Module(NamedTuple):
@@ -83,6 +83,8 @@ def _rules(names: list[str], entry: Mapping[str, Any], where: str) -> list[dict[
         raise Error(f"{where} needs exactly one of {', '.join(_BUDGETS)}")
     # The caller's criterion replaces this one, which unlike level goes with any unit.
     unit = {"by": "l1", "unit": entry["unit"]} if entry.get("unit", "element") != "element" else {}
+    if "seed" in entry:
+        unit |= {"by": "random", "seed": entry["seed"]}
     if budgets != ["total_sparsity"]:
         if "max_sparsity_per_layer" in entry:
             raise Error(f"{where}: max_sparsity_per_layer goes with total_sparsity")

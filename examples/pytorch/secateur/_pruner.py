@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import (
+    _calibration,
     _checkpoints,
     _extras,
     _flat,
@@ -21,7 +22,6 @@ from . import (
     _nni,
     _ranks,
     _rewinding,
-    _wanda,
 )
 from ._attachment import Attachment
 from ._core import Core
@@ -172,7 +172,7 @@ class Pruner(Attachment):
         self._holder.apply_to_gradients()
 
     def accumulate(self) -> None:
-        """Adds the gradients to the next round's Taylor scores. If a `GradScaler` has scaled them
+        """Adds the gradients to the criteria's statistics. If a `GradScaler` has scaled them
         they count as unscaled, and not at all if they have overflowed."""
         if not self._by_gradient:
             return
@@ -268,18 +268,23 @@ class Pruner(Attachment):
         self._engine.set_quantizing(on)
 
     @contextlib.contextmanager
-    def calibrating(self) -> Iterator[None]:
-        """Within it, ranges move in evaluation mode too, and the layers that Wanda ranks add their
-        inputs to the norms of the next round."""
+    def calibrating(self, activation: Callable[[Tensor], Tensor] = torch.relu) -> Iterator[None]:
+        """Within it, ranges move in evaluation mode too, and layers that are ranked by their inputs
+        or outputs add those to the statistics of the next round. As in NNI, an output is the
+        layer's own result after `activation`."""
         if self._core.calibrating:
             yield
             return
-        ranked = [(one, self._masked[one.name]) for one in plan_of(self._engine) if one.by_inputs]
+        ranked = [
+            (one, self._masked[one.name])
+            for one in plan_of(self._engine)
+            if one.statistic in ("inputs", "outputs")
+        ]
         if ranked:
             self._holder.current(True)
         self._core.calibrating = True
         try:
-            with _wanda.watching(self._core, ranked):
+            with _calibration.watching(self._core, ranked, activation):
                 yield
         finally:
             self._core.calibrating = False

@@ -1,7 +1,7 @@
 """What the native pruner says of its plan and its rounds."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from . import _native
 
@@ -35,8 +35,10 @@ class Planned(NamedTuple):
     masked: bool
     quantized: bool
     quantizes_inputs: bool
-    by_gradient: bool
-    by_inputs: bool
+    #: What its criterion keeps a statistic of.
+    statistic: Literal["nothing", "gradients", "inputs", "outputs"]
+    #: Whether a round can rank it by the present gradient.
+    reads_gradient: bool
     rule: int | None
     kind: _native.Kind
     #: Whether its scales follow from its present values alone.

@@ -150,7 +150,8 @@ class PruningCallback(_PrunerCallback):
     """Carries out a recipe, whose steps are epochs or optimizer steps.
 
     The round for an epoch happens when the next one starts, so what is validated and saved has
-    always been trained: n rounds take n + 1 epochs. Taylor scores gather every step's gradients.
+    always been trained: n rounds take n + 1 epochs. Criteria such as taylor and movement gather
+    every step's gradients.
     With `rewind`, each round returns to the state after that many optimizer steps; 0 is the start.
     `name` tells two such callbacks apart in a checkpoint.
     """
@@ -198,7 +199,9 @@ class PruningCallback(_PrunerCallback):
         if frozen := [
             one for one in self.pruner._by_gradient if not slots[one].get().requires_grad
         ]:
-            raise Error(f'secateur: "{frozen[0]}" is frozen, so taylor cannot rank it; exclude it')
+            raise Error(
+                f'secateur: "{frozen[0]}" is frozen, so no gradient can rank it; exclude it'
+            )
         for optimizer in trainer.optimizers:
             self.pruner._note(optimizer)
         self._mark_rewind_point(trainer)

@@ -10,8 +10,7 @@
 
 #include "secateur/core/destination.hpp"
 #include "secateur/distributed/lockstep.hpp"
-#include "secateur/prune/taylor.hpp"
-#include "secateur/prune/wanda.hpp"
+#include "secateur/prune/statistic.hpp"
 #include "secateur/quant/qat_state.hpp"
 
 // State that every rank holds whole. Each call here is collective, and waits.
@@ -64,38 +63,35 @@ std::vector<double> read_sums(Executor& ex, const Accumulator& sums) {
 
 template <class Executor, class Accumulator>
 void write_sums(Executor& ex, const std::vector<double>& values, std::int64_t batches,
-                Accumulator& sums) {
+                Accumulator& sums, [[maybe_unused]] std::int64_t samples = 0) {
   typename backend<Executor>::scratch scratch(ex);
   auto* const staged = scratch.template take<double>(std::ssize(values));
   backend<Executor>::write_bytes(ex, values.data(), values.size() * sizeof(double), staged);
-  sums.restore(ex, tensor_view{ex.space(), staged, sums.sums().shape()}, batches);
+  const tensor_view saved{ex.space(), staged, sums.sums().shape()};
+  if constexpr (requires { sums.samples(); }) {
+    sums.restore(ex, saved, batches, samples);
+  } else {
+    sums.restore(ex, saved, batches);
+  }
 }
 
 template <class Executor, class Accumulator>
 void add_over_ranks(Executor& ex, lockstep& ranks, Accumulator& sums) {
   std::vector<double> values = read_sums(ex, sums);
-  std::int64_t batches[] = {sums.batches()};
+  std::int64_t counts[] = {sums.batches(), 0};
+  if constexpr (requires { sums.samples(); }) {
+    counts[1] = sums.samples();
+  }
   ranks.sum(std::span(values));
-  ranks.sum(std::span(batches));
-  write_sums(ex, values, batches[0], sums);
-}
-
-/// The ranks must have the same `layout`, which errors call `what`.
-template <class Executor, class Accumulator>
-Accumulator reduce_sums(Executor& ex, const communicator& ranks, const Accumulator& local,
-                        std::string_view layout, const char* what) {
-  std::optional<Accumulator> total;
-  lockstep(ranks, lockstep::small_frame).run([&](lockstep& all) {
-    const std::vector<double> sums = read_sums(ex, total.emplace(local));
-    all.expect_same(fingerprint_of(layout), what);
-    if (!all.is_same(fingerprint_of(std::as_bytes(std::span(sums)), local.batches()))) {
-      add_over_ranks(ex, all, total.value());
-    }
-  });
-  return std::move(total).value();
+  ranks.sum(std::span(counts));
+  write_sums(ex, values, counts[0], sums, counts[1]);
 }
 
 }  // namespace SECATEUR_BASELINE
+
+/// A `statistic`, or a type that is made of one.
+template <class T>
+concept accumulator = requires(const T& sums) { layout_of(sums); };
 
 struct observer_access {
   template <class Observer>
@@ -158,21 +154,22 @@ struct observer_access {
 
 inline namespace SECATEUR_BASELINE {
 
-/// The batches of all ranks, in a new accumulator. State that is the same on every rank is taken to
-/// be reduced already, so reducing twice changes nothing; go on adding batches to the local one.
-template <executor Executor, class Space>
-[[nodiscard]] taylor_accumulator<Space> reduce(Executor& ex, const communicator& ranks,
-                                               const taylor_accumulator<Space>& local) {
-  return detail::reduce_sums(
-      ex, ranks, local,
-      detail::concat(local.shape(), local.units().block(), static_cast<int>(local.form())),
-      "shape, units and form");
-}
-template <executor Executor, class Space>
-[[nodiscard]] wanda_accumulator<Space> reduce(Executor& ex, const communicator& ranks,
-                                              const wanda_accumulator<Space>& local) {
-  return detail::reduce_sums(ex, ranks, local, detail::concat(local.features()),
-                             "number of features");
+/// The batches of all ranks, in a new statistic or accumulator. State that is the same on every
+/// rank is taken to be reduced already, so reducing twice changes nothing; go on adding batches to
+/// the local one.
+template <executor Executor, detail::accumulator Accumulator>
+[[nodiscard]] Accumulator reduce(Executor& ex, const communicator& ranks,
+                                 const Accumulator& local) {
+  std::optional<Accumulator> total;
+  detail::lockstep(ranks, detail::lockstep::small_frame).run([&](detail::lockstep& all) {
+    const std::vector<double> sums = detail::read_sums(ex, total.emplace(local));
+    const detail::sums_layout layout = layout_of(local);
+    all.expect_same(detail::fingerprint_of(layout.text), layout.what);
+    if (!all.is_same(detail::fingerprint_of(std::as_bytes(std::span(sums)), local.batches()))) {
+      detail::add_over_ranks(ex, all, total.value());
+    }
+  });
+  return std::move(total).value();
 }
 
 /// Likewise, what `merge` would make of the observers of all ranks.

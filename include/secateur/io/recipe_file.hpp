@@ -164,7 +164,8 @@ inline rule read_rule(json_fields& fields, const criterion_table& own, int versi
     result.kinds.push_back(json_fields::as_choice("kinds", *kind, layer_kind::auxiliary));
   }
   fields.read("exclude", result.exclude);
-  result.by = find_criterion(fields.get<std::string>("by").value_or("level"), own);
+  result.by = find_criterion(fields.get<std::string>("by").value_or(result.by.name()), own);
+  fields.read("seed", result.seed);
   result.unit = read_unit(fields, "unit");
   result.budget = read_budget(fields);
   result.count = static_cast<counting>(fields.choice("count", counting_names));
@@ -222,6 +223,14 @@ inline recipe recipe_from(const nlohmann::json& object, const criterion_table& o
   const nlohmann::json* const timing = fields.find("schedule");
   const auto couplings = fields.list("couplings");
   const auto layers = fields.list("layers");
+  if (const nlohmann::json* const siblings = fields.find("siblings")) {
+    const json_fields pairs =
+        about([] { return "siblings"; }, [&] { return fields.inner(*siblings); });
+    for (const auto& pair : siblings->items()) {
+      pairs.look_at(pair.value());
+      result.siblings[pair.key()] = json_fields::as<std::string>("siblings", pair.value());
+    }
+  }
   fields.refuse_others();
   if (rules.empty()) {
     fail("it has no \"rules\"");

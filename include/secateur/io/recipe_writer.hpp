@@ -45,6 +45,7 @@ inline nlohmann::ordered_json json_of(const rule& given) {
   }
   write_if(given.exclude, "exclude", true);
   write_if(has_budget(given), "by", given.by.name());
+  write_if(given.seed != 0, "seed", given.seed);
   write_if(given.unit.index() != 0, "unit", unit_text(given.unit));
   if (const auto* const share = std::get_if<sparsity>(&given.budget)) {
     out["sparsity"] = share->share();
@@ -109,6 +110,9 @@ inline nlohmann::ordered_json json_of(const recipe& given) {
     if (one.axes) {
       entry["axes"] = json_of(*one.axes);
     }
+  }
+  if (!given.siblings.empty()) {
+    out["siblings"] = given.siblings;
   }
   return out;
 }

@@ -1,13 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 #include <variant>
 
-#include "secateur/core/buffer.hpp"
-#include "secateur/core/executor.hpp"
-#include "secateur/prune/criteria.hpp"
+#include "secateur/prune/definition.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
@@ -58,8 +57,6 @@ taylor_field<Operands> make_taylor_field(const Operands& inputs, const tiling& u
   return summed_field<Operands, taylor_change, square>{inputs, units, {}};
 }
 
-struct accumulator_access;
-
 }  // namespace detail
 
 /// Taylor-FO scores summed over batches: one float for each element, or one double for each larger
@@ -73,7 +70,7 @@ class taylor_accumulator {
   SECATEUR_INLINE taylor_accumulator(Executor& ex, const secateur::shape& weight,
                                      const unit& by = elements{},
                                      taylor_form form = taylor_form::sum_of_squares)
-      : taylor_accumulator(ex, tiling(weight, by), form) {}
+      : units_(weight, by), form_(form), seen_(ex, units_.grid(), detail::sum_type(units_)) {}
 
   taylor_accumulator(const taylor_accumulator&) = default;
   taylor_accumulator(taylor_accumulator&&) noexcept = default;
@@ -81,8 +78,7 @@ class taylor_accumulator {
   taylor_accumulator& operator=(taylor_accumulator other) noexcept {
     std::swap(units_, other.units_);
     std::swap(form_, other.form_);
-    std::swap(batches_, other.batches_);
-    std::swap(sums_, other.sums_);
+    std::swap(seen_, other.seen_);
     return *this;
   }
   ~taylor_accumulator() = default;
@@ -94,9 +90,9 @@ class taylor_accumulator {
       const auto values = detail::bound(ex.space(), weight);
       detail::require_same_shape("the accumulator", shape(), "the weight", values.shape());
       const auto inputs = detail::make_operands(values, detail::bound(ex.space(), gradient));
-      detail::backend<Executor>::add_scores(ex, detail::make_taylor_field(inputs, units_, form_),
-                                            writable_sums());
-      ++batches_;
+      const auto field = detail::make_taylor_field(inputs, units_, form_);
+      seen_.add(ex,
+                detail::criterion_base<Space, std::remove_const_t<decltype(field)>>(units_, field));
     }
   }
 
@@ -110,8 +106,7 @@ class taylor_accumulator {
       if (form_ != other.form_ && !units_.is_by_elements()) {
         detail::fail("cannot merge a sum_of_squares accumulator with a square_of_sum one");
       }
-      add(ex, other.sums());
-      batches_ += other.batches_;
+      seen_.merge(ex, other.seen_);
     }
   }
 
@@ -119,104 +114,51 @@ class taylor_accumulator {
   /// refused, nothing changes.
   template <executor Executor, floating_tensor Sums = any_view<Space>>
   SECATEUR_INLINE void restore(Executor& ex, const Sums& saved, std::int64_t batches) {
-    const any_view<Space> sums = detail::bound(ex.space(), saved);
-    detail::require_one_per_unit(sums.shape(), units_, "saved sums");
-    if (batches < 0) {
-      detail::fail("an accumulator cannot have seen ", batches, " batches");
-    }
-    taylor_accumulator restored(ex, units_, form_);
-    restored.add(ex, sums);
-    ex.wait();
-    restored.batches_ = batches;
-    *this = std::move(restored);
+    seen_.restore(ex, saved, batches);
   }
 
   /// Forgets every batch.
   template <executor Executor>
   SECATEUR_INLINE void reset(Executor& ex) {
-    if constexpr (detail::require_same_space<Executor, taylor_accumulator>()) {
-      detail::backend<Executor>::clear_buffer(ex, sums_);
-      batches_ = 0;
-    }
+    seen_.reset(ex);
   }
 
   /// A copy in the space of `ex`.
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE taylor_accumulator<typename Executor::space_type> to(
       Executor& ex) const {
-    return {*this, detail::copy_to(ex, sums_)};
+    return {units_, form_, seen_.to(ex)};
   }
 
   [[nodiscard]] const secateur::shape& shape() const { return units_.shape(); }
   [[nodiscard]] const tiling& units() const { return units_; }
-  [[nodiscard]] Space space() const { return sums_.space(); }
+  [[nodiscard]] Space space() const { return seen_.space(); }
   [[nodiscard]] taylor_form form() const { return form_; }
-  [[nodiscard]] std::int64_t batches() const { return batches_; }
+  [[nodiscard]] std::int64_t batches() const { return seen_.batches(); }
 
   /// The scores so far, read-only, in the shape of `units().grid()`.
-  [[nodiscard]] any_view<Space> sums() const {
-    return {sums_.space(), sums_.data(), sum_type(), units_.grid()};
-  }
+  [[nodiscard]] any_view<Space> sums() const { return seen_.sums(); }
 
  private:
-  friend struct detail::accumulator_access;
   template <memory_space>
   friend class taylor_accumulator;
 
-  template <class From>
-  taylor_accumulator(const taylor_accumulator<From>& other, detail::buffer<Space> sums)
-      : units_(other.units_),
-        form_(other.form_),
-        batches_(other.batches_),
-        sums_(std::move(sums)) {}
+  taylor_accumulator(const tiling& units, taylor_form form, statistic<Space> seen)
+      : units_(units), form_(form), seen_(std::move(seen)) {}
 
-  template <executor Executor>
-  SECATEUR_INLINE taylor_accumulator(Executor& ex, const tiling& units, taylor_form form)
-      : units_(units),
-        form_(form),
-        sums_(detail::make_buffer<Space>(
-            ex, static_cast<std::size_t>(units_.grid().size() * size_of(sum_type())))) {
-    reset(ex);
-  }
-
-  template <class Executor>
-  SECATEUR_INLINE void add(Executor& ex, const any_view<Space>& sums) {
-    using field = detail::mapped_field<detail::operands_of<any_view<Space>>, detail::unchanged>;
-    detail::backend<Executor>::add_scores(ex, field{{{sums}}, {}}, writable_sums());
-  }
-
-  [[nodiscard]] dtype sum_type() const {
-    return units_.is_by_elements() ? dtype::float32 : dtype::float64;
-  }
-  any_view<Space> writable_sums() {
-    return {sums_.space(), sums_.data(), sum_type(), units_.grid()};
+  friend detail::sums_layout layout_of(const taylor_accumulator& own) {
+    return {detail::concat(own.shape(), own.units_.block(), static_cast<int>(own.form_)),
+            "shape, units and form"};
   }
 
   tiling units_;
   taylor_form form_;
-  std::int64_t batches_ = 0;
-  detail::buffer<Space> sums_;
+  statistic<Space> seen_;
 };
 
 template <executor Executor>
 taylor_accumulator(Executor&, const shape&, const unit& = {}, taylor_form = {})
     -> taylor_accumulator<typename Executor::space_type>;
-
-namespace detail {
-
-struct accumulator_access {
-  /// `update`, with the elements that `bits` has as pruned read as 0.
-  template <class Executor, class Space>
-  SECATEUR_INLINE static void update(Executor& ex, taylor_accumulator<Space>& to,
-                                     const any_view<Space>& weight, const any_view<Space>& gradient,
-                                     const selection_bits& bits) {
-    const auto field = make_taylor_field(make_operands(weight, gradient), to.units_, to.form_);
-    backend<Executor>::add_scores(ex, field, to.writable_sums(), bits);
-    ++to.batches_;
-  }
-};
-
-}  // namespace detail
 
 /// First-order Taylor importance from one gradient. A single element scores the square of
 /// |w * g|, with that product rounded to float unless an input is double.
@@ -258,4 +200,34 @@ taylor_fo(Weight&&, Gradient&&, const unit& = {}, taylor_form = {})
 template <class Space>
 taylor_fo(const taylor_accumulator<Space>&) -> taylor_fo<taylor_accumulator<Space>>;
 
+namespace detail {
+
+template <taylor_form Form>
+struct by_taylor_form {
+  static constexpr std::string_view stored_as = "taylor";
+  static constexpr criterion_traits traits{
+      .statistic = statistic_of::gradients,
+      .shards = Form == taylor_form::sum_of_squares ? over_shards::sum : over_shards::whole_units,
+      .reads_gradient = true};
+
+  template <class Space>
+  [[nodiscard]] auto measure(const criterion_input<Space>& in) const {
+    return taylor_fo{in.weight, in.gradient(), in.unit, Form};
+  }
+
+  template <class Space>
+  auto operator()(const criterion_input<Space>& in) const {
+    return in.ranking_by(in.statistic().sums());
+  }
+};
+
+struct by_taylor : by_taylor_form<taylor_form::sum_of_squares> {
+  static constexpr std::string_view name = "taylor";
+};
+
+struct by_taylor_square_of_sum : by_taylor_form<taylor_form::square_of_sum> {
+  static constexpr std::string_view name = "taylor_square_of_sum";
+};
+
+}  // namespace detail
 }  // namespace SECATEUR_NAMESPACE

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 #include <utility>
-#include <vector>
 
 #include "secateur/prune/taylor.hpp"
 
@@ -14,34 +13,35 @@
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 
-/// NaN for an infinity too, since one in a norm would hide every weight of its feature.
-struct finite_square {
-  SECATEUR_HD constexpr double operator()(double value) const {
-    return value * 0 == 0 ? value * value : value * 0;
-  }
-};
-
-struct take_root {
+struct norm_at {
   const double* sums;
-  float* norms;
 
-  SECATEUR_HD void operator()(std::int64_t i) const {
-    norms[i] = saturate_to_float(square_root{}(sums[i]));
+  SECATEUR_HD float operator()(std::int64_t i) const {
+    return saturate_to_float(square_root{}(sums[i]));
   }
 };
 
-/// One value for each index of an axis from `first` on, repeated along all other axes. In a
-/// stack, those of each index of axis 0 lie `layer_step` further on.
-template <class Space>
-tensor_view<const float, Space> repeated_over(const tensor_view<const float, Space>& values,
-                                              const shape& extents, int axis,
-                                              std::int64_t first = 0, std::int64_t layer_step = 0) {
-  std::int64_t steps[max_rank] = {layer_step};
-  steps[axis] = 1;
-  return {values.space(), values.data() + first, extents, strides(leading{steps, extents.rank()})};
-}
+struct by_wanda {
+  static constexpr std::string_view name = "wanda";
+  static constexpr std::string_view stored_as = name;
+  // The weights of one input share a norm, so a row of those would rank as under `level`.
+  static constexpr criterion_traits traits{.statistic = statistic_of::inputs,
+                                           .units = ranked_units::elements,
+                                           .is_signed = false,
+                                           .rows_are_outputs = true};
 
-struct wanda_access;
+  template <class Space>
+  [[nodiscard]] auto measure(const activation_batch<Space>& inputs) const {
+    return inputs.sums_of_power(2);
+  }
+
+  /// With the norms in the gradient's place it ranks as |w * g| does, and adds no kernel.
+  template <class Executor, class Space>
+  SECATEUR_INLINE auto operator()(Executor& ex, const criterion_input<Space>& in) const {
+    const auto sums = in.statistic().sums().template as<const double>();
+    return taylor_fo{in.weight, in.spread(in.computed(ex, sums.shape(), norm_at{sums.data()}))};
+  }
+};
 
 }  // namespace detail
 
@@ -54,19 +54,17 @@ class wanda_accumulator {
 
   template <executor Executor, detail::integer Count>
   SECATEUR_INLINE wanda_accumulator(Executor& ex, Count features)
-      : features_(shape{features}.size()),
-        bytes_(detail::make_buffer<Space>(
-            ex, static_cast<std::size_t>(features_) * (sizeof(double) + sizeof(float)))) {
-    reset(ex);
+      : seen_(ex, shape{features}),
+        norms_(detail::make_buffer<Space>(ex, static_cast<std::size_t>(features) * sizeof(float))) {
+    detail::backend<Executor>::clear_buffer(ex, norms_);
   }
 
   wanda_accumulator(const wanda_accumulator&) = default;
   wanda_accumulator(wanda_accumulator&&) noexcept = default;
   // By value, so that a copy that cannot be allocated changes nothing.
   wanda_accumulator& operator=(wanda_accumulator other) noexcept {
-    std::swap(features_, other.features_);
-    std::swap(batches_, other.batches_);
-    std::swap(bytes_, other.bytes_);
+    std::swap(seen_, other.seen_);
+    std::swap(norms_, other.norms_);
     return *this;
   }
   ~wanda_accumulator() = default;
@@ -77,13 +75,14 @@ class wanda_accumulator {
   template <executor Executor, floating_tensor Input>
   SECATEUR_INLINE void update(Executor& ex, const Input& input, int axis = -1) {
     if constexpr (detail::require_same_space<Executor, wanda_accumulator, Input>()) {
-      const auto inputs = detail::make_operands(detail::bound(ex.space(), input));
-      const shape& extents = inputs.views[0].shape();
-      if (extents[detail::resolve_axis(axis, extents)] != features_) {
-        detail::fail("the input has shape ", extents, " but must have ", features_,
+      const auto values = detail::bound(ex.space(), input);
+      const shape& extents = values.shape();
+      if (extents[detail::resolve_axis(axis, extents)] != features()) {
+        detail::fail("the input has shape ", extents, " but must have ", features(),
                      " features on axis ", axis);
       }
-      add_batch(ex, inputs, channels{axis});
+      seen_.add(ex, summed_score{detail::finite_power{2}, channels{axis}, values});
+      take_roots(ex);
     }
   }
 
@@ -91,12 +90,12 @@ class wanda_accumulator {
   template <executor Executor>
   SECATEUR_INLINE void merge(Executor& ex, const wanda_accumulator& other) {
     if constexpr (detail::require_same_space<Executor, wanda_accumulator>()) {
-      if (features_ != other.features_) {
-        detail::fail("one accumulator has ", features_, " features but the other has ",
-                     other.features_);
+      if (features() != other.features()) {
+        detail::fail("one accumulator has ", features(), " features but the other has ",
+                     other.features());
       }
-      add(ex, given{{{other.sums()}}, {}});
-      batches_ += other.batches_;
+      seen_.merge(ex, other.seen_);
+      take_roots(ex);
     }
   }
 
@@ -105,22 +104,12 @@ class wanda_accumulator {
   template <executor Executor, floating_tensor Sums = any_view<Space>>
   SECATEUR_INLINE void restore(Executor& ex, const Sums& saved, std::int64_t batches) {
     const any_view<Space> values = detail::bound(ex.space(), saved);
-    detail::require_same_shape("the accumulator", shape{features_}, "what was saved",
-                               values.shape());
-    if (batches < 0) {
-      detail::fail("an accumulator cannot have seen ", batches, " batches");
-    }
-    wanda_accumulator restored(ex, features_);
-    restored.add(ex, given{{{values}}, {}});
-    std::vector<double> all(static_cast<std::size_t>(features_));
-    detail::backend<Executor>::read_bytes(ex, restored.bytes_.data(), all.size() * sizeof(double),
-                                          all.data());
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      if (all[i] < 0 || std::isinf(all[i])) {
-        detail::fail("the sum of the squares of feature ", i, " cannot be ", all[i]);
-      }
-    }
-    restored.batches_ = batches;
+    detail::require_same_shape("the accumulator", seen_.shape(), "what was saved", values.shape());
+    wanda_accumulator restored(ex, features());
+    restored.seen_.restore(ex, values, batches);
+    detail::require_possible(ex, restored.seen_, false);
+    restored.take_roots(ex);
+    ex.wait();
     *this = std::move(restored);
   }
 
@@ -128,8 +117,8 @@ class wanda_accumulator {
   template <executor Executor>
   SECATEUR_INLINE void reset(Executor& ex) {
     if constexpr (detail::require_same_space<Executor, wanda_accumulator>()) {
-      detail::backend<Executor>::clear_buffer(ex, bytes_);
-      batches_ = 0;
+      detail::backend<Executor>::clear_buffer(ex, norms_);
+      seen_.reset(ex);
     }
   }
 
@@ -137,78 +126,47 @@ class wanda_accumulator {
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE wanda_accumulator<typename Executor::space_type> to(
       Executor& ex) const {
-    return {features_, batches_, detail::copy_to(ex, bytes_)};
+    return {seen_.to(ex), detail::copy_to(ex, norms_)};
   }
 
-  [[nodiscard]] std::int64_t features() const { return features_; }
-  [[nodiscard]] std::int64_t batches() const { return batches_; }
-  [[nodiscard]] Space space() const { return bytes_.space(); }
+  [[nodiscard]] std::int64_t features() const { return seen_.shape().size(); }
+  [[nodiscard]] std::int64_t batches() const { return seen_.batches(); }
+  [[nodiscard]] Space space() const { return seen_.space(); }
 
   /// The sums so far, one for each feature.
   [[nodiscard]] tensor_view<const double, Space> sums() const {
-    return {space(), static_cast<const double*>(bytes_.data()), shape{features_}};
+    return seen_.sums().template as<const double>();
   }
   /// Their square roots, up to the largest float.
   [[nodiscard]] tensor_view<const float, Space> norms() const {
-    return {space(), reinterpret_cast<const float*>(sums().data() + features_), shape{features_}};
+    return {space(), static_cast<const float*>(norms_.data()), seen_.shape()};
   }
 
  private:
   template <memory_space>
   friend class wanda_accumulator;
-  friend struct detail::wanda_access;
-  using given = detail::mapped_field<detail::operands_of<any_view<Space>>, detail::unchanged>;
 
-  wanda_accumulator(std::int64_t features, std::int64_t batches, detail::buffer<Space> bytes)
-      : features_(features), batches_(batches), bytes_(std::move(bytes)) {}
+  wanda_accumulator(statistic<Space> seen, detail::buffer<Space> norms)
+      : seen_(std::move(seen)), norms_(std::move(norms)) {}
 
-  template <class Executor, class Operands>
-  SECATEUR_INLINE void add_batch(Executor& ex, const Operands& inputs, const unit& feature) {
-    if (const shape& extents = inputs.views[0].shape(); extents.size() > 0) {
-      using field = detail::summed_field<Operands, detail::finite_square>;
-      add(ex, field{inputs, tiling(extents, feature), {}});
-    }
-    ++batches_;
-  }
-
-  template <class Executor, class Field>
-  SECATEUR_INLINE void add(Executor& ex, const Field& field) {
-    auto* const totals = static_cast<double*>(bytes_.data());
-    detail::backend<Executor>::add_scores(
-        ex, field, any_view<Space>(space(), totals, dtype::float64, shape{features_}));
+  template <class Executor>
+  SECATEUR_INLINE void take_roots(Executor& ex) {
+    using step = detail::store_result<float, detail::norm_at>;
     detail::backend<Executor>::for_each(
-        ex, features_, 4, detail::take_root{totals, reinterpret_cast<float*>(totals + features_)});
+        ex, features(), 4,
+        step{detail::norm_at{sums().data()}, static_cast<float*>(norms_.data())});
   }
 
-  std::int64_t features_;
-  std::int64_t batches_ = 0;
-  detail::buffer<Space> bytes_;  ///< The sums, and then the norms.
+  friend detail::sums_layout layout_of(const wanda_accumulator& own) {
+    return {detail::concat(own.features()), "number of features"};
+  }
+
+  statistic<Space> seen_;
+  detail::buffer<Space> norms_;
 };
 
 template <executor Executor, detail::integer Count>
 wanda_accumulator(Executor&, Count) -> wanda_accumulator<typename Executor::space_type>;
-
-namespace detail {
-
-struct wanda_access {
-  /// `update` for a stack of layers, whose inputs lie along axis 0. Each has its own features.
-  template <class Executor, class Space>
-  SECATEUR_INLINE static void update(Executor& ex, wanda_accumulator<Space>& to,
-                                     const any_view<Space>& input, std::int64_t layers, int axis) {
-    const shape& extents = input.shape();
-    if (extents.rank() + axis < 2 || extents[0] != layers ||
-        extents[extents.rank() + axis] != to.features() / layers) {
-      fail("the input has shape ", extents, " but must have the ", layers,
-           " layers of the stack on axis 0, then their rows, and ", to.features() / layers,
-           " features on axis ", axis);
-    }
-    std::vector<std::int64_t> block(extents.begin(), extents.end());
-    block[0] = block[extents.rank() + axis] = 1;
-    to.add_batch(ex, make_operands(input), blocks{shape(block)});
-  }
-};
-
-}  // namespace detail
 
 /// |w| times the norm of its input feature, rounded to float unless the weight is double. The
 /// accumulator must outlive the criterion.
@@ -238,7 +196,10 @@ class wanda : public detail::mapped_criterion<detail::taylor_magnitude, Weight,
       detail::fail("wanda: the weight has shape ", extents, " but the accumulator's ",
                    inputs.features(), " features must lie along its input axis, ", input_axis);
     }
-    return detail::repeated_over(inputs.norms(), extents, axis);
+    std::int64_t steps[max_rank] = {};
+    steps[axis] = 1;
+    return {inputs.space(), inputs.norms().data(), extents,
+            strides(detail::leading{steps, extents.rank()})};
   }
 };
 

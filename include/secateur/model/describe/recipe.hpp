@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -55,7 +56,7 @@ struct rule {
   bool exclude = false;
 
   any_criterion by = {};
-  /// By default `output_channels` for l1, l2 and fpgm, and else `elements`.
+  /// By default `elements` or `output_channels`, as the criterion's traits say.
   rule_unit unit = {};
   any_budget budget = {};
   /// For `sparsity` and `global`. Weights prune the shortest prefix that reaches the count.
@@ -76,6 +77,8 @@ struct rule {
 
   /// Lets a `global` share below 1 take every unit of a tensor. Otherwise each keeps one.
   bool may_empty = false;
+  /// For a criterion that draws at random. Each tensor draws by this and its name.
+  std::uint64_t seed = 0;
 };
 
 /// Tensors, by name or glob, that lose the same output channels. Those that rules prune are scored
@@ -99,6 +102,8 @@ struct recipe {
   secateur::schedule schedule = {};
   std::vector<coupling> couplings = {};
   std::vector<layer_facts> layers = {};
+  /// By the name of a tensor, that of the other tensor which its criterion reads, if it reads one.
+  std::map<std::string, std::string> siblings = {};
 };
 
 }  // namespace SECATEUR_NAMESPACE

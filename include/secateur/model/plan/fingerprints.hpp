@@ -52,10 +52,13 @@ inline std::uint64_t fingerprint_of(const recipe& given, const std::vector<tenso
       mix_in(hash, name, one.names.size());
     }
   }
+  for (const auto& pair : given.siblings) {
+    mix_in(hash, pair.first, pair.second);
+  }
   for (const rule& one : given.rules) {
     mix_in(hash, one.by.name(), unit_text(one.unit), one.budget.index(), amount_of(one.budget),
            static_cast<int>(one.count), one.pool, one.min_sparsity, one.max_sparsity, one.min_kept,
-           one.multiple_of, +one.may_empty);
+           one.multiple_of, +one.may_empty, one.seed);
     if (const auto* const rows = std::get_if<per_row>(&one.budget)) {
       mix_in(hash, rows->axis(), +rows->has_axis());
     } else if (const auto* const pattern = std::get_if<n_of_m>(&one.budget)) {

@@ -131,12 +131,14 @@ inline void settle_layer(tensor_plan& tensor) {
   }
 }
 
-/// Fails unless each index of the input axis is multiplied by one feature of the layer's input.
-inline void check_wanda(const tensor_plan& tensor) {
-  if (tensor.shape.rank() < 2 || tensor.kind == layer_kind::embedding ||
-      !secateur::is_weight(tensor.kind) || tensor.groups > 1) {
-    fail("wanda ranks linear layers and convolutions of one group, but this has kind ", tensor.kind,
-         ", shape ", tensor.shape,
+/// Fails unless the layer has the activations that the criterion keeps a statistic of. Each index
+/// of the input axis must be multiplied by one feature of the layer's input.
+inline void check_activations(const tensor_plan& tensor, const any_criterion& by) {
+  const bool of_inputs = by.traits().statistic == statistic_of::inputs;
+  if (tensor.shape.rank() < 2 || !secateur::is_weight(tensor.kind) ||
+      (of_inputs && (tensor.kind == layer_kind::embedding || tensor.groups > 1))) {
+    fail(by.name(), " ranks linear layers and convolutions", of_inputs ? " of one group" : "",
+         ", but this has kind ", tensor.kind, ", shape ", tensor.shape,
          tensor.groups > 1 ? concat(" and ", tensor.groups, " groups") : "",
          "; exclude it, or give it another rule");
   }

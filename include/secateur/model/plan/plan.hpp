@@ -77,6 +77,13 @@ class plan : public ruled_tensors {
         selected_as_[tensors[t].owner] = is_scored(t) ? selected_as_[tensors[t].owner] : t;
       }
     }
+    for (std::size_t t = 0; t < tensors.size(); ++t) {
+      if (const auto sibling = sibling_of(t);
+          sibling && traits(t).sibling == sibling_use::per_output) {
+        join(t, *sibling);
+        coupled_[tensors[*sibling].owner] = true;
+      }
+    }
     for (const tensor_plan& tensor : tensors) {
       const std::size_t t = tensor.owner;
       if (tensor.bias.empty()) {

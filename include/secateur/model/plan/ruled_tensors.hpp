@@ -61,13 +61,31 @@ class ruled_tensors {
     const std::optional<int> batch = layer(t).axes.batch;
     return batch ? tensors[t].shape[*batch] : 1;
   }
-  /// The norms that Wanda keeps: one for each input of each layer.
-  [[nodiscard]] std::int64_t features(std::size_t t) const {
-    return depth(t) * tensors[t].shape[layer(t).axes.input];
+  [[nodiscard]] const criterion_traits& traits(std::size_t t) const {
+    return rule_of(t).by.traits();
   }
-  /// Wanda's rows are always the outputs: the weights of one input share a norm.
+  /// Whether its statistic is one of activations, and so whole and the same on every rank.
+  [[nodiscard]] bool measures_activations(std::size_t t) const {
+    return traits(t).statistic == statistic_of::inputs ||
+           traits(t).statistic == statistic_of::outputs;
+  }
+  /// This rank's grid of units, or a vector with the inputs or outputs of each layer in turn.
+  [[nodiscard]] shape statistic_shape(std::size_t t) const {
+    return !measures_activations(t) ? local_units(t).grid()
+           : traits(t).statistic == statistic_of::inputs
+               ? shape{depth(t) * tensors[t].shape[layer(t).axes.input]}
+               : shape{units(t).grid().size()};
+  }
+  [[nodiscard]] dtype statistic_type(std::size_t t) const {
+    return measures_activations(t) ? dtype::float64 : sum_type(local_units(t));
+  }
+  /// The position of the tensor that its criterion reads besides, if there is one.
+  [[nodiscard]] std::optional<std::size_t> sibling_of(std::size_t t) const {
+    const auto found = siblings_.find(t);
+    return found != siblings_.end() ? std::optional(found->second) : std::nullopt;
+  }
   [[nodiscard]] bool ranks_outputs(std::size_t t, const per_row& rows) const {
-    return !rows.has_axis() || rule_of(t).by.is_wanda();
+    return !rows.has_axis() || traits(t).rows_are_outputs;
   }
   [[nodiscard]] int row_axis(std::size_t t, const per_row& rows) const {
     return ranks_outputs(t, rows) ? detail::row_axis(layer(t)) : rows.axis();
@@ -96,6 +114,13 @@ class ruled_tensors {
         rest.quantize_activations = recipe.rules[*tensor.rule].quantize_activations;
       }
     }
+    for (const auto& pair : recipe.siblings) {
+      for (const std::string* name : {&pair.first, &pair.second}) {
+        if (!positions_.contains(*name)) {
+          fail("the recipe's siblings have ", named(*name), ", which the model lacks");
+        }
+      }
+    }
     for (std::size_t t = 0; t < tensors.size(); ++t) {
       about_tensor(tensors[t].name, [&] { lay_units(t); });
     }
@@ -104,7 +129,6 @@ class ruled_tensors {
   void check_shard(std::size_t t) const {
     const rule& own = rule_of(t);
     const int axis = tensors[t].shard.value().axis;
-    const built_in by = criterion_access::kind(own.by);
     const auto refuse = [&](const std::string& what) {
       fail(what, " is not supported for a shard along axis ", axis);
     };
@@ -113,8 +137,9 @@ class ruled_tensors {
         !laid.is_by_channels() && !laid.is_by_elements() && !cuts_stack) {
       refuse(concat("a unit of shape ", laid.block()));
     }
-    const bool adds = by == built_in::l1 || by == built_in::l2 || by == built_in::taylor;
-    if (is_scored(t) && (by == built_in::fpgm || !(adds || has_whole_units(t)))) {
+    if (const over_shards parts = traits(t).shards;
+        is_scored(t) && (parts == over_shards::whole_tensor ||
+                         (parts == over_shards::whole_units && !has_whole_units(t)))) {
       refuse("the criterion " + own.by.name());
     }
     const auto is_axis = [&](int given) { return resolve_axis(given, tensors[t].shape) == axis; };
@@ -172,13 +197,14 @@ class ruled_tensors {
     if (rows != nullptr || pattern != nullptr) {
       resolve_axis(rows != nullptr ? rows->axis() : pattern->axis().value_or(0), laid.shape());
     }
-    if (own.by.is_wanda()) {
-      check_wanda(layer(t));
-      require_batch_first(layer(t), "wanda");
-      if (rows != nullptr && rows->axis() != 0 &&
-          resolve_axis(rows->axis(), laid.shape()) != row_axis(t, *rows)) {
-        fail("wanda ranks the weights of each output, so per_row cannot have axis ", rows->axis());
-      }
+    if (measures_activations(t)) {
+      check_activations(layer(t), own.by);
+      require_batch_first(layer(t), own.by.name().c_str());
+    }
+    if (traits(t).rows_are_outputs && rows != nullptr && rows->axis() != 0 &&
+        resolve_axis(rows->axis(), laid.shape()) != row_axis(t, *rows)) {
+      fail(own.by.name(), " ranks the weights of each output, so per_row cannot have axis ",
+           rows->axis());
     }
     if (rows != nullptr && ranks_outputs(t, *rows)) {
       require_batch_first(layer(t), "per_row");
@@ -187,13 +213,52 @@ class ruled_tensors {
         fail("per_row cannot rank each output by units that lie across the convolution's groups");
       }
     }
-    if (criterion_access::kind(own.by) == built_in::fpgm && !laid.is_by_channels()) {
-      fail("fpgm cannot rank the outputs of a ",
+    if (traits(t).units == ranked_units::channels && !laid.is_by_channels()) {
+      fail(own.by.name(), " cannot rank the outputs of a ",
            layer(t).axes.batch ? "stack of layers" : "transposed convolution with groups",
            "; use l1 or l2");
     }
+    if (traits(t).sibling != sibling_use::none) {
+      siblings_.emplace(t, find_sibling(t));
+    }
+    if (traits(t).sibling == sibling_use::per_output) {
+      check_per_output(t, tensors[siblings_.at(t)]);
+    }
   }
 
+  [[nodiscard]] std::size_t find_sibling(std::size_t t) const {
+    const std::string& name = layer(t).name;
+    if (const auto stated = recipe.siblings.find(name); stated != recipe.siblings.end()) {
+      return position(stated->second);
+    }
+    if (!traits(t).sibling_name.empty()) {
+      return position(concat(name.substr(0, name.rfind('.') + 1), traits(t).sibling_name));
+    }
+    const bool is_per_output = traits(t).sibling == sibling_use::per_output;
+    if (!is_per_output || tensors[t].shape.rank() != 1) {
+      fail(rule_of(t).by.name(), " reads another tensor",
+           is_per_output ? ", with a value for each output channel" : "",
+           "; name that in the recipe's siblings, or exclude this one");
+    }
+    return t;
+  }
+
+  void check_per_output(std::size_t t, const tensor_plan& sibling) const {
+    const tensor_plan& own = tensors[t];
+    const shape wanted{units(t).grid().size()};
+    if (!sibling.is_floating || sibling.shape != wanted) {
+      fail("its sibling, ", named(sibling.name), ", must be floating and have shape ", wanted,
+           ", not ", sibling.shape);
+    }
+    if (sibling.shard &&
+        !(own.shard && has_whole_units(t) && places(t).first == sibling.shard->offset &&
+          local_units(t).grid().size() == sibling.local_shape.size())) {
+      fail("its sibling, ", named(sibling.name),
+           ", must be whole, or a shard of the same channels");
+    }
+  }
+
+  std::map<std::size_t, std::size_t> siblings_;
   rule no_rule_;
   std::map<std::size_t, rule> unpruned_rules_;
   std::map<std::string, std::size_t, std::less<>> positions_;

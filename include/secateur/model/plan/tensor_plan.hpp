@@ -104,8 +104,8 @@ void for_each_field(Policy& policy, const User& use) {
 }
 
 inline rule_unit unit_of(const rule& given) {
-  const built_in by = criterion_access::kind(given.by);
-  const bool by_channels = by == built_in::l1 || by == built_in::l2 || by == built_in::fpgm;
+  const ranked_units ranked = given.by.traits().units;
+  const bool by_channels = ranked != ranked_units::any && ranked != ranked_units::elements;
   return given.unit.index() != 0 ? given.unit
          : by_channels           ? rule_unit{output_channels{}}
                                  : elements{};
@@ -148,7 +148,7 @@ inline void check_rule(const rule& given) {
     fail(given.exclude ? "an exclusion takes no budget and no quantization"
                        : "it does nothing; give it a budget, a quantization or exclude");
   }
-  if (!has_budget(given) && (given.by.name() != "level" || given.unit.index() != 0)) {
+  if (!has_budget(given) && (given.by != any_criterion{} || given.unit.index() != 0)) {
     fail("a criterion or a unit needs a budget, such as sparsity");
   }
   const bool in_order = given.min_sparsity >= 0 && given.min_sparsity <= given.max_sparsity &&
@@ -178,13 +178,18 @@ inline void check_rule(const rule& given) {
   if (given.multiple_of > 1 && !(has_budget(given) && is_by_channels(by))) {
     fail("multiple_of is for a rule that prunes channels");
   }
-  const built_in kind = criterion_access::kind(given.by);
-  if ((kind == built_in::level || kind == built_in::wanda) &&
-      !std::holds_alternative<elements>(by)) {
+  const ranked_units ranked = given.by.traits().units;
+  if (ranked == ranked_units::elements && !std::holds_alternative<elements>(by)) {
     fail(given.by.name(), " ranks single elements; for the unit ", unit_text(by), " use l1 or l2");
   }
-  if (kind == built_in::fpgm && !is_by_channels(by)) {
-    fail("fpgm ranks channels, not the unit ", unit_text(by));
+  if (ranked == ranked_units::channels && !is_by_channels(by)) {
+    fail(given.by.name(), " ranks channels, not the unit ", unit_text(by));
+  }
+  if (ranked == ranked_units::outputs && !std::holds_alternative<output_channels>(by)) {
+    fail(given.by.name(), " ranks output channels, not the unit ", unit_text(by));
+  }
+  if (given.seed != 0 && !given.by.traits().is_seeded) {
+    fail(given.by.name(), " takes no seed");
   }
   if (const auto& stream = given.quantize_activations;
       stream && ((stream->per.index() != 0 && !std::holds_alternative<whole_tensor>(stream->per)) ||

@@ -102,12 +102,11 @@ void cut_tensor_state(Executor& ex, const plan& planned, std::size_t t,
     own.bits =
         mask_from(ex, slice_of(tensor_view{flags.data(), tensor.shape}, part, tensor.local_shape));
   }
-  if (own.sums) {
-    const std::vector<double> all = read_sums(ex, *own.sums);
-    const std::int64_t batches = own.sums->batches();
-    auto& sums = own.sums.emplace(ex, tensor.local_shape, planned.unit_at(t),
-                                  form_of(planned.rule_of(t).by));
-    const shape& grid = sums.units().grid();
+  if (own.statistic && !planned.measures_activations(t)) {
+    const std::vector<double> all = read_sums(ex, *own.statistic);
+    const std::int64_t batches = own.statistic->batches();
+    auto& sums = own.statistic.emplace(new_statistic(ex, planned, t));
+    const shape& grid = sums.shape();
     std::vector<double> values(grid.size());
     if (grid.size() > 0 && planned.has_whole_units(t)) {
       const any_tensor piece =
@@ -170,8 +169,8 @@ void gather_tensor_state(Executor& ex, lockstep& ranks, const plan& planned, std
       own.bits = mask_from(ex, any_tensor(host{}, all.data(), storage_type::uint8, tensor.shape));
     }
   }
-  if (own.sums) {
-    std::vector<double> values = read_sums(ex, *own.sums);
+  if (own.statistic && !planned.measures_activations(t)) {
+    std::vector<double> values = read_sums(ex, *own.statistic);
     const shape grid = planned.units(t).grid();
     if (planned.has_whole_units(t)) {
       const shape piece = with_extent(grid, part.axis, tensor.local_shape[part.axis]);
@@ -183,10 +182,8 @@ void gather_tensor_state(Executor& ex, lockstep& ranks, const plan& planned, std
       values.resize(grid.size());
       ranks.sum(std::span(values));
     }
-    if (const std::int64_t batches = own.sums->batches(); ranks.rank() == 0) {
-      write_sums(
-          ex, values, batches,
-          own.sums.emplace(ex, tensor.shape, planned.unit_at(t), form_of(planned.rule_of(t).by)));
+    if (const std::int64_t batches = own.statistic->batches(); ranks.rank() == 0) {
+      write_sums(ex, values, batches, own.statistic.emplace(ex, grid, sum_type(planned.units(t))));
     }
   }
 }
@@ -211,7 +208,7 @@ std::optional<pruner_state> gather_state(Executor& ex, const pruner_state& own) 
     auto& states = states_on(ex, state);
     for (std::size_t t = 0; t < states.size(); ++t) {
       if (own.plan->tensors[t].shard) {
-        ranks.expect_same(scramble(own.step) + 2 * t + (states[t].sums ? 1 : 0),
+        ranks.expect_same(scramble(own.step) + 2 * t + (states[t].statistic ? 1 : 0),
                           "step and batches");
         gather_tensor_state(ex, ranks, *own.plan, t, states[t]);
       }
@@ -252,8 +249,7 @@ bool is_same_everywhere(Executor& ex, pruner_state& state) {
   return same;
 }
 
-/// Adds the Taylor and Wanda sums and the activations that another replica in this process has
-/// seen.
+/// Adds the statistics and the activations that another replica in this process has seen.
 template <class Executor, class Space = space_of<Executor>>
 void merge_state(Executor& ex, pruner_state& state, const pruner_state& other) {
   if (state.plan->recipe_fingerprint != other.plan->recipe_fingerprint ||
@@ -265,24 +261,19 @@ void merge_state(Executor& ex, pruner_state& state, const pruner_state& other) {
       std::visit([&](const auto& some) { return copy_states(ex, some); }, other.tensors);
   tensor_states<Space>& states = states_on(ex, state);
   tensor_states<Space> merged = states;
-  const auto add = [&](auto& sums, const auto& others) {
-    if (sums && others) {
-      sums->merge(ex, *others);
-    } else if (!sums) {
-      sums = others;
-    }
-  };
   for (std::size_t t = 0; t < merged.size(); ++t) {
-    add(merged[t].sums, more[t].sums);
-    add(merged[t].inputs, more[t].inputs);
+    if (auto& sums = merged[t].statistic; !sums) {
+      sums = more[t].statistic;
+    } else if (const auto& others = more[t].statistic) {
+      sums->merge(ex, *others);
+    }
     if (auto& stream = merged[t].activations) {
       stream->merge(ex, more[t].activations.value());
     }
   }
   ex.wait();
   for (std::size_t t = 0; t < merged.size(); ++t) {
-    states[t].sums = std::move(merged[t].sums);
-    states[t].inputs = std::move(merged[t].inputs);
+    states[t].statistic = std::move(merged[t].statistic);
     states[t].activations = std::move(merged[t].activations);
   }
 }

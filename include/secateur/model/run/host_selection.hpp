@@ -97,15 +97,18 @@ class host_selection {
     typename backend<Executor>::scratch scratch(ex_);
     auto* const staged = scratch.template take<double>(bits_[t].units);
     if (bits_[t].units > 0) {
-      by.write_scores(ex_, input, bits_[t],
-                      tensor_view{ex_.space(), staged, plan_.local_units(t).grid()});
+      by.rank(ex_, std::span(&input, 1))
+          ->write_scores(ex_, bits_[t],
+                         tensor_view{ex_.space(), staged, plan_.local_units(t).grid()});
     }
     const std::vector<double> own = read_all(ex_, staged, bits_[t].units);
-    // Of the parts of a Euclidean norm, it is the squares that add.
-    const bool squared =
-        !plan_.has_whole_units(t) && criterion_access::kind(plan_.rule_of(t).by) == built_in::l2;
-    const auto scores =
-        over_whole<double>(t, [&](std::int64_t u) { return squared ? own[u] * own[u] : own[u]; });
+    const over_shards parts = plan_.has_whole_units(t) ? over_shards::sum : plan_.traits(t).shards;
+    const bool squared = parts == over_shards::root_of_squares;
+    const bool repeats =
+        parts == over_shards::same && plan_.tensors[t].shard.value_or(shard{}).offset > 0;
+    const auto scores = over_whole<double>(t, [&](std::int64_t u) {
+      return repeats ? 0 : squared ? own[u] * own[u] : own[u];
+    });
     const tiling units = plan_.units(t);
     for (std::int64_t u = 0; u < std::ssize(scores); ++u) {
       if (!sum.pruned[u]) {

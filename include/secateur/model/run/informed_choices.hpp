@@ -9,31 +9,12 @@
 #include "secateur/model/run/host_selection.hpp"
 #include "secateur/prune/blank_scores.hpp"
 
-// The statistics that a round ranks by, and its refusal of those that are all zero.
+// A round's refusal of statistics and gradients that are all zero.
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 
-/// For each of this rank's weights, the norm of the feature that it multiplies.
-template <class Space>
-any_view<Space> input_norms(const plan& planned, const tensor_states<Space>& states,
-                            std::size_t t) {
-  const tensor_plan& tensor = planned.tensors[t];
-  const auto& seen = states[t].inputs;
-  if (!seen) {
-    fail(named(tensor.name), " is ranked by wanda, but the pruner has seen none of its inputs; ",
-         "calibrate before each round, or exclude it");
-  }
-  const layer_axes& axes = planned.layer(t).axes;
-  const std::int64_t step = axes.batch ? tensor.shape[axes.input] : 0;
-  const shard part = tensor.shard.value_or(shard{});
-  const std::int64_t first = part.offset * (part.axis == axes.input ? 1
-                                            : part.axis == 0        ? step
-                                                                    : 0);
-  return repeated_over(seen->norms(), tensor.local_shape, axes.input, first, step);
-}
-
 /// Fails on every rank if a tensor, or a layer of a stack, is to lose units although the gradients
-/// or inputs of all that it has left are zero.
+/// or statistics of all that it has left are zero.
 template <class Executor, class Space>
 void require_informed_choices(const criterion_inputs<Executor>& inputs,
                               const tensor_states<Space>& states,
@@ -46,8 +27,7 @@ void require_informed_choices(const criterion_inputs<Executor>& inputs,
   std::vector<layer> layers;
   std::vector<std::int64_t> votes;  // for each layer, whether it is informed and whether blind
   for (std::size_t t = 0; t < states.size(); ++t) {
-    const any_criterion& by = planned.rule_of(t).by;
-    if (!states[t].bits || !(by.is_taylor() || by.is_wanda())) {
+    if (!states[t].bits || !(states[t].statistic || planned.traits(t).reads_gradient)) {
       continue;
     }
     const tensor_plan& tensor = planned.tensors[t];
@@ -61,10 +41,9 @@ void require_informed_choices(const criterion_inputs<Executor>& inputs,
     if (bits[t].units == 0 || !speaks_for(planned, inputs.ranks, t)) {
       continue;
     }
-    const auto& sums = states[t].sums;
-    const any_view<Space> values = by.is_wanda() ? input_norms(planned, states, t)
-                                   : sums        ? sums->sums()
-                                                 : any_view<Space>(inputs[t].gradient());
+    const criterion_input<Space> input = inputs.of(t, states[t], bits[t]);
+    const any_view<Space> values =
+        states[t].statistic ? input.spread(input.statistic().sums()) : input.gradient();
     const std::int64_t own = is_stack ? tensor.local_shape[0] : 1;
     typename backend<Executor>::scratch scratch(inputs.ex);
     const findings there = probe_choice(inputs.ex, scratch, values, bits[t], own);
@@ -81,15 +60,17 @@ void require_informed_choices(const criterion_inputs<Executor>& inputs,
   for (std::size_t i = 0; i < layers.size(); ++i) {
     if (votes[2 * i] == 0 && votes[2 * i + 1] > 0) {
       const std::size_t t = layers[i].tensor;
-      const char* const cause =
-          planned.rule_of(t).by.is_wanda()
-              ? "wanda, but its inputs had no rows or only zeros; calibrate on data that reaches it"
-          : states[t].sums ? "taylor, but the products of its weights and gradients were all zero; "
-                             "accumulate batches that reach it"
-                           : "taylor, but its gradient is all zero; prune between the backward "
-                             "pass and zeroing the gradients";
+      const std::string cause =
+          planned.measures_activations(t)
+              ? concat("its ", planned.traits(t).statistic,
+                       " had no rows or only zeros; calibrate on data that reaches it")
+          : states[t].statistic ? "the scores from its weights and gradients were all zero; "
+                                  "accumulate batches that reach it"
+                                : "its gradient is all zero; prune between the backward pass and "
+                                  "zeroing the gradients";
       fail(layers[i].index < 0 ? "" : concat("layer ", layers[i].index, " of "),
-           named(planned.tensors[t].name), " is ranked by ", cause, ", or exclude it");
+           named(planned.tensors[t].name), " is ranked by ", planned.rule_of(t).by.name(), ", but ",
+           cause, ", or exclude it");
     }
   }
 }

@@ -24,14 +24,14 @@ struct pruner_access;
   return detail::plan(given, detail::describe(tensors)).tensors;
 }
 
-/// Carries out a recipe on a model. It holds the masks, Taylor and Wanda sums, QAT states, rewind
+/// Carries out a recipe on a model. It holds the masks, criteria's statistics, QAT states, rewind
 /// point and position in the schedule, and no pointer to the model, which each call is given
 /// afresh.
 ///
 /// The weights of a call must be with its executor, and the state follows them there. A call that
 /// throws changes nothing. A value: copies are independent.
 ///
-/// Among ranks, making it, its rounds, `accumulate`, `accumulate_inputs` and `forward_activations`
+/// Among ranks, making it, its rounds, every `accumulate` and `forward_activations`
 /// are collective.
 class pruner {
  public:
@@ -89,20 +89,42 @@ class pruner {
     detail::apply_state(ex, state_, tensors, true);
   }
 
-  /// Adds one batch's gradients to the sums that the next round's Taylor criteria rank by. Tensors
-  /// with no gradient are passed over. With no sums, a round ranks by the gradients it is given.
+  /// Adds one batch to each statistic of gradients. Tensors with no gradient are passed over. With
+  /// no batch, a criterion that `reads_gradient` ranks by the gradients that its round is given.
   template <executor Executor>
   SECATEUR_INLINE void accumulate(Executor& ex, const model& tensors) {
     detail::accumulate_state(ex, state_, tensors);
   }
 
-  /// Adds one batch of a layer's input to the norms that the next round ranks its weight by, under
-  /// Wanda. The features are on the last axis, or for a convolution where PyTorch has them. The
-  /// input of a stack is [layers, rows..., features]; rows of zeros add nothing.
+  /// Adds one batch of a layer's input to the statistic that its weight is ranked by. The features
+  /// are on the last axis, or for a convolution where PyTorch has them. The input of a stack is
+  /// [layers, rows..., features], padded with rows of zeros.
   template <executor Executor>
   SECATEUR_INLINE void accumulate_inputs(Executor& ex, std::string_view name,
                                          const any_tensor& input) {
-    detail::accumulate_layer_inputs(ex, state_, name, input);
+    detail::accumulate_activations(ex, state_, name, statistic_of::inputs, input);
+  }
+  /// The same for its output, after the activation function.
+  template <executor Executor>
+  SECATEUR_INLINE void accumulate_outputs(Executor& ex, std::string_view name,
+                                          const any_tensor& output) {
+    detail::accumulate_activations(ex, state_, name, statistic_of::outputs, output);
+  }
+
+  /// What either of those would add, or with no batch an empty statistic. It is not collective and
+  /// changes nothing, so ranks that see different batches, or layers that share an input, can
+  /// `merge` these and then call `accumulate_measured`.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE statistic<typename Executor::space_type> measure(
+      Executor& ex, std::string_view name,
+      const std::optional<any_tensor>& activations = {}) const {
+    return detail::measure_activations(ex, state_, name, activations ? &*activations : nullptr);
+  }
+  template <executor Executor>
+  SECATEUR_INLINE void accumulate_measured(
+      Executor& ex, std::string_view name,
+      const statistic<typename Executor::space_type>& batches) {
+    detail::accumulate_statistic(ex, state_, name, batches);
   }
 
   /// Copies the model, its optimizer state and the QAT states, as they are now.
@@ -112,7 +134,7 @@ class pruner {
     detail::set_origin(ex, state_, tensors, options);
   }
   /// Restores that copy, as `snapshot::restore` does, under today's masks. The step and the QAT
-  /// switches stay, and Taylor and Wanda sums are dropped.
+  /// switches stay, and statistics are dropped.
   template <executor Executor>
   SECATEUR_INLINE void rewind(Executor& ex, const model& tensors) {
     detail::rewind_state(ex, state_, tensors, {});
@@ -161,12 +183,18 @@ class pruner {
     return detail::convert_weights(ex, state_, tensors);
   }
 
-  // These three are an error if the recipe gives the tensor no such state. They bring the state to
+  // These four are an error if the tensor has no such state. They bring the state to
   // the executor, and last until it moves again or the pruner is assigned to.
 
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE const auto& mask_of(Executor& ex, std::string_view name) {
     return held(detail::states_on(ex, state_)[plan_of(name).owner].bits, name, "mask");
+  }
+  /// It is there from its first batch until a round uses it up.
+  template <executor Executor>
+  [[nodiscard]] SECATEUR_INLINE const auto& statistic_for(Executor& ex, std::string_view name) {
+    return held(detail::states_on(ex, state_)[plan_of(name).owner].statistic, name,
+                "statistic, or it has seen no batch");
   }
   template <executor Executor>
   [[nodiscard]] SECATEUR_INLINE auto& weight_qat(Executor& ex, std::string_view name) {
@@ -221,7 +249,7 @@ class pruner {
   [[nodiscard]] SECATEUR_INLINE bool is_same_on_all_ranks(Executor& ex) {
     return detail::is_same_everywhere(ex, state_);
   }
-  /// For replicas in one process: adds the Taylor and Wanda sums and the activations that a pruner
+  /// For replicas in one process: adds the statistics and the activations that a pruner
   /// on any device has seen. `to` then replicates the result.
   template <executor Executor>
   SECATEUR_INLINE void merge(Executor& ex, const pruner& other) {

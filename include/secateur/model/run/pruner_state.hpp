@@ -11,7 +11,7 @@
 #include "secateur/model/plan/plan.hpp"
 #include "secateur/model/run/any_qat_state.hpp"
 #include "secateur/model/run/snapshot.hpp"
-#include "secateur/prune/wanda.hpp"
+#include "secateur/prune/statistic.hpp"
 
 // What a pruner holds, and how it follows the weights from place to place.
 
@@ -21,7 +21,7 @@ namespace SECATEUR_NAMESPACE {
 struct distribution {
   communicator ranks = {};
   /// Whether the gradients of whole tensors are the same on every rank already, as under PyTorch's
-  /// DistributedDataParallel. Otherwise each batch's Taylor scores are added over the ranks.
+  /// DistributedDataParallel. Otherwise each batch's scores are added over the ranks.
   bool averaged_gradients = false;
 };
 
@@ -33,11 +33,10 @@ namespace SECATEUR_NAMESPACE::detail {
 template <class Space>
 struct tensor_state {
   std::optional<mask<Space>> bits;
-  std::optional<taylor_accumulator<Space>> sums;  ///< Only between a batch and the next round.
+  /// The criterion's, from its first batch on.
+  std::optional<secateur::statistic<Space>> statistic;
   std::optional<any_qat_state<Space>> weights;
   std::optional<any_qat_state<Space>> activations;
-  /// Kept as long as `sums` are, and whole and the same on every rank.
-  std::optional<wanda_accumulator<Space>> inputs;
 };
 
 /// One for each tensor of the plan. Not an alias, because with libstdc++ 12 a variant of plain
@@ -91,7 +90,12 @@ any_view<space_of<Executor>> view_for(Executor& ex, std::string_view name,
   });
 }
 
-/// With no masks, and no accumulators.
+template <class Executor>
+statistic<space_of<Executor>> new_statistic(Executor& ex, const plan& planned, std::size_t t) {
+  return {ex, planned.statistic_shape(t), planned.statistic_type(t)};
+}
+
+/// With no masks, and no statistics.
 template <class Executor>
 tensor_states<space_of<Executor>> new_quantizers(Executor& ex, const plan& planned) {
   tensor_states<space_of<Executor>> states(planned.tensors.size());
@@ -120,9 +124,8 @@ tensor_states<space_of<Executor>> copy_states(Executor& ex, const tensor_states<
   };
   tensor_states<space_of<Executor>> result;
   for (const tensor_state<Space>& one : from) {
-    result.push_back({moved(one.bits, !only_quantizers), moved(one.sums, !only_quantizers),
-                      moved(one.weights, true), moved(one.activations, true),
-                      moved(one.inputs, !only_quantizers)});
+    result.push_back({moved(one.bits, !only_quantizers), moved(one.statistic, !only_quantizers),
+                      moved(one.weights, true), moved(one.activations, true)});
   }
   return result;
 }

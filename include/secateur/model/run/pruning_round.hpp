@@ -74,8 +74,9 @@ class pruning_round {
         ex_, std::ssize(masked_), [&](std::int64_t i) { return pair(i, bits_[masked_[i]].result); },
         true);
     for (const std::size_t t : masked_) {
-      states_[t].sums.reset();
-      states_[t].inputs.reset();
+      if (!plan_.traits(t).outlasts_rounds) {
+        states_[t].statistic.reset();
+      }
     }
     count_weights(report, counts);
     ranks_.close_quietly();
@@ -133,28 +134,21 @@ class pruning_round {
       for (const std::size_t t : set.scored) {
         scored.push_back(t);
         report.tensors.push_back(plan_.tensors[t].name);
-        accumulated = accumulated || states_[t].sums;
+        accumulated = accumulated || states_[t].statistic;
       }
     }
     std::vector<criterion_input<Space>> inputs;
     std::vector<selection_bits> bits;
     for (const std::size_t t : scored) {
-      const auto& sums = states_[t].sums;
-      if (accumulated && !sums) {
-        fail(named(plan_.tensors[t].name), " had no gradient in any batch since the last round");
+      if (!states_[t].statistic) {
+        require_no_statistic_needed(t, accumulated);
       }
-      if (own.by.is_taylor() && !sums && needs_sums_ && !plan_.tensors[t].shard) {
-        fail("the ranks' gradients differ, so call accumulate before a round that ranks by taylor");
-      }
-      inputs.emplace_back(inputs_[t]).accumulator = sums ? &*sums : nullptr;
-      if (own.by.is_wanda()) {
-        inputs.back().given_gradient = input_norms(plan_, states_, t);
-      }
+      inputs.push_back(inputs_.of(t, states_[t], bits_[t]));
       bits.push_back(bits_[t]);
     }
-    const auto by = ranker_for<Executor>(own.by, accumulated);
+    const auto by = ranker_for(ex_, own.by);
     const auto select = [&](const unit_budget& budget) {
-      inputs_.naming_nan(scored, [&] { by->select(ex_, inputs, budget, bits.data()); });
+      inputs_.naming_nan(scored, [&] { by->rank(ex_, inputs)->select(ex_, budget, bits.data()); });
     };
 
     if (const auto* const rows = std::get_if<per_row>(&own.budget)) {
@@ -191,6 +185,31 @@ class pruning_round {
     report.target = count_chosen(one, bits[0]);
     report.reached = report.target;
     return report;
+  }
+
+  /// For a tensor that has seen no batch, although others of its pool may have.
+  void require_no_statistic_needed(std::size_t t, bool others_have) const {
+    const criterion_traits& traits = plan_.traits(t);
+    if (traits.statistic == statistic_of::nothing) {
+      return;
+    }
+    const std::string& by = plan_.rule_of(t).by.name();
+    const std::string tensor = named(plan_.tensors[t].name);
+    if (plan_.measures_activations(t)) {
+      fail(tensor, " is ranked by ", by, ", but the pruner has seen none of its ", traits.statistic,
+           "; calibrate before each round, or exclude it");
+    }
+    if (others_have) {
+      fail(tensor, " had no gradient in any batch since the last round");
+    }
+    if (!traits.reads_gradient) {
+      fail(tensor, " is ranked by ", by,
+           ", but the pruner has seen none of its gradients; call accumulate after each backward "
+           "pass, or exclude it");
+    }
+    if (needs_sums_ && !plan_.tensors[t].shard) {
+      fail("the ranks' gradients differ, so call accumulate before a round that ranks by ", by);
+    }
   }
 
   std::int64_t count_chosen(const pool& one, const selection_bits& bits) {

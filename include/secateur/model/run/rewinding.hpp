@@ -57,8 +57,7 @@ void rewind_state(Executor& ex, pruner_state& state, const model& tensors,
   run_copies(ex, copies);
   targets.run(states);
   for (std::size_t t = 0; t < states.size(); ++t) {
-    states[t].sums.reset();
-    states[t].inputs.reset();
+    states[t].statistic.reset();
     rewind_qat(states[t].weights, quantizers[t].weights);
     rewind_qat(states[t].activations, quantizers[t].activations);
   }

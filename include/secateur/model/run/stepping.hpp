@@ -28,7 +28,7 @@ round_report tighten_state(Executor& ex, pruner_state& state, const model& tenso
     for (std::size_t t = 0; ranks.size() > 1 && t < planned.tensors.size(); ++t) {
       if (planned.tensors[t].pruned_in) {
         mix_in(hash, counterpart(planned, tensors, t).values.type(),
-               +states_on(ex, state)[t].sums.has_value());
+               +states_on(ex, state)[t].statistic.has_value());
       }
     }
     mix_in(hash, +location(ex.space()).is_host(), share_now(0.5));

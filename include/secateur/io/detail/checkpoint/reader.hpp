@@ -172,8 +172,11 @@ class pruner_reader {
            recipe_version);
     }
     stated.erase("version");
-    const auto planned = std::make_shared<const plan>(recipe_from(stated, own, nullptr, version),
-                                                      tensors(), version);
+    recipe given = recipe_from(stated, own, nullptr, version);
+    for (rule& one : given.rules) {
+      settle_criterion(one.by);
+    }
+    const auto planned = std::make_shared<const plan>(std::move(given), tensors(), version);
     const auto step = fields_.need<std::int64_t>("step");
     if (step < 0 || step == std::numeric_limits<std::int64_t>::max()) {
       json_fields::refuse("step", step, "a count of steps");
@@ -189,18 +192,8 @@ class pruner_reader {
       const mask_view<host>& bits = masks.at(tensor.name);
       require_same_shape(named(tensor.name).c_str(), tensor.shape, "its mask", bits.shape());
       states[t].bits.emplace(ex_, bits);
-      if (const std::string name = "taylor/" + tensor.name; file_.find(name) != nullptr) {
-        require_rows(name, planned->units(t).grid().size());
-        states[t]
-            .sums.emplace(ex_, tensor.shape, *tensor.pruned_in, form_of(planned->rule_of(t).by))
-            .restore(ex_, entry_at(file_, name).view(), read_count(counts(name), "batches"));
-      }
-      if (const std::string name = "wanda/" + tensor.name;
-          planned->rule_of(t).by.is_wanda() && file_.find(name) != nullptr) {
-        require_rows(name, planned->features(t));
-        states[t]
-            .inputs.emplace(ex_, planned->features(t))
-            .restore(ex_, entry_at(file_, name).view(), read_count(counts(name), "batches"));
+      if (planned->traits(t).statistic != statistic_of::nothing) {
+        states[t].statistic = read_statistic(*planned, t);
       }
     }
     pruner_state state{planned, std::move(states), host{}, step, nullptr};
@@ -218,6 +211,34 @@ class pruner_reader {
   }
 
  private:
+  /// A name that may be the caller's or built in means what it did to the program that saved it.
+  void settle_criterion(any_criterion& by) {
+    const nlohmann::json* const names = fields_.find("built_in");
+    const std::string name = by.name();
+    if (names != nullptr && names->contains(name)) {
+      by = any_criterion(name);
+    } else if (criterion_access::built_in(by) && is_open_name(name)) {
+      fail("its criterion \"", name, "\" is not the built-in one, so it needs a criterion_table");
+    }
+  }
+
+  std::optional<statistic<host>> read_statistic(const plan& planned, std::size_t t) {
+    const std::string name =
+        criterion_access::entry_prefix(planned.rule_of(t).by) + planned.tensors[t].name;
+    if (file_.find(name) == nullptr) {
+      return std::nullopt;
+    }
+    require_rows(name, planned.statistic_shape(t).size());
+    const json_fields numbers = counts(name);
+    statistic<host> sums = new_statistic(ex_, planned, t);
+    sums.restore(ex_, entry_at(file_, name).view(), read_count(numbers, "batches"),
+                 numbers.has("samples") ? read_count(numbers, "samples") : 0);
+    if (planned.measures_activations(t)) {
+      require_possible(ex_, sums, planned.traits(t).is_signed);
+    }
+    return sums;
+  }
+
   json_fields counts(const std::string& name) {
     return json_fields(json_fields(fields_.at("counts")).at(name));
   }

@@ -110,13 +110,14 @@ struct checkpoint_content {
       if (own.bits) {
         store_mask(name, own.bits->view(), tensors, text);
       }
-      if (own.sums) {
-        add("taylor/" + name, own.sums->sums());
-        new_member(counts, "taylor/" + name)["batches"] = own.sums->batches();
-      }
-      if (own.inputs) {
-        add("wanda/" + name, own.inputs->sums());
-        new_member(counts, "wanda/" + name)["batches"] = own.inputs->batches();
+      if (const auto& sums = own.statistic) {
+        const std::string entry = criterion_access::entry_prefix(planned.rule_of(t).by) + name;
+        add(entry, sums->sums());
+        nlohmann::ordered_json& numbers = new_member(counts, entry);
+        numbers["batches"] = sums->batches();
+        if (sums->samples() > 0) {
+          numbers["samples"] = sums->samples();
+        }
       }
       if (own.weights) {
         add_qat(ex, prefix + "weights/", name, *own.weights, counts);
@@ -141,6 +142,11 @@ struct checkpoint_content {
     if (live.plan->version > 1) {
       // Within the recipe, where the first release refuses a key that it does not know.
       out["recipe"]["version"] = live.plan->version;
+    }
+    for (const rule& one : live.plan->recipe.rules) {
+      if (criterion_access::built_in(one.by) && is_open_name(one.by.name())) {
+        out["built_in"][one.by.name()] = true;
+      }
     }
     for (const tensor_plan& tensor : live.plan->tensors) {
       nlohmann::ordered_json& entry = out["tensors"].emplace_back(layer_json(tensor));

@@ -1,4 +1,4 @@
-"""Shows a pruner the inputs of the layers that Wanda ranks."""
+"""Shows a pruner the inputs and outputs that its criteria keep statistics of."""
 
 import contextlib
 import copy
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ._arrays import export
 from ._core import Core
 from ._modules import descend
-from ._native import Kind
+from ._native import Error, Kind
 from ._padding import Padding, arguments_of
 from ._reports import Planned
 from ._tracking import Tracked
@@ -29,14 +29,6 @@ _PRODUCTS = (
     Tensor.mm,
     Tensor.bmm,
 )
-
-
-def _input_shape(one: Planned) -> list[int]:
-    """That of an input with one row."""
-    if one.kind in (Kind.stacked_linear, Kind.stacked_transposed_linear):
-        return [one.shape[0], 1, one.shape[2 if one.kind == Kind.stacked_linear else 1]]
-    is_transposed = one.kind in (Kind.transposed_linear, Kind.transposed_convolution)
-    return [1, one.shape[0 if is_transposed else 1], *[1] * (len(one.shape) - 2)]
 
 
 def _before_projection(attention: Any, given: dict[str, Any]) -> Tensor:  # noqa: ANN401
@@ -69,17 +61,38 @@ class _Calibration(TorchFunctionMode):
         features = -1 if is_stack else 1 - len(planned.shape)
         if real is not None:
             x = x.masked_fill(~real.unsqueeze(features), 0)
-        if (squares := self.core.input_squares.get(tracked.name)) is not None:
-            rows = (
-                x.flatten(1, -2)
-                if is_stack
-                else x.movedim(features, -1).reshape(-1, x.shape[features])
-            )
-            squares += rows.double().square().sum(-2).view(squares.shape).to(squares.device)
-        else:  # a replica's input is on another device than the state
-            self.core.native.accumulate_inputs(
-                tracked.name, export(x.to(self.core.native.device()))
-            )
+        self._accumulate(planned, x)
+
+    def _accumulate(self, planned: Planned, x: Tensor) -> None:
+        core = self.core
+        batch = export(x.to(core.native.device()))  # a replica's is on another device
+        if core.measured:
+            try:
+                core.native.measure_alone(planned.name, batch)
+            except Error as error:  # raising it here would leave the other ranks waiting
+                core.refusal = core.refusal or error
+        elif planned.statistic == "inputs":
+            core.native.accumulate_inputs(planned.name, batch)
+        else:
+            core.native.accumulate_outputs(planned.name, batch)
+
+    def see_result(
+        self,
+        planned: Planned,
+        activation: Callable[[Tensor], Tensor],
+        module: nn.Module,
+        args: object,
+        result: Tensor,
+    ) -> None:
+        """Padding is left out, since it would count among the samples."""
+        y, features = result.detach(), 1 - len(planned.shape)
+        if y.is_nested:
+            y = torch.cat(y.unbind())
+        elif (real := self.padding.real_rows(y, features)) is not None:
+            y = y.movedim(features, -1)[real]
+            y = y.view(*y.shape, *[1] * (len(planned.shape) - 2))
+        with torch.no_grad():
+            self._accumulate(planned, activation(y.clone()))  # it may work in place
 
     def see_call(
         self, tracked: Tracked, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -148,7 +161,7 @@ class _Calibration(TorchFunctionMode):
                 self.add(tracked, x, self.padding.real_rows(x))
         elif operand.ndim == 2:
             expert = (operand.storage_offset() - weight.storage_offset()) // weight.stride(0)
-            norms = x.new_zeros(_input_shape(planned), dtype=torch.float64)
+            norms = x.new_zeros((len(weight), 1, x.shape[-1]), dtype=torch.float64)
             norms[expert] = x.detach().reshape(-1, x.shape[-1]).double().norm(dim=0)
             self.add(tracked, norms)
         else:
@@ -169,26 +182,26 @@ def _one_expert_at_a_time(layer: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching(core: Core, ranked: Sequence[tuple[Planned, Tracked]]) -> Iterator[None]:
+def watching(
+    core: Core, ranked: Sequence[tuple[Planned, Tracked]], activation: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
     # An embedding may share a linear layer's weight, and a layer may have several names.
     layers = {
         (tracked.layer, tracked.attribute): tracked
         for planned, tracked in ranked
-        if planned.kind != Kind.embedding
+        if planned.kind != Kind.embedding or planned.statistic == "outputs"
     }
     seen = _Calibration(core, {planned.name: planned for planned, _ in ranked})
-    if core.world is not None:
-        for tracked in layers.values():
-            shape = _input_shape(seen.plan[tracked.name])
-            squares = torch.zeros(shape, dtype=torch.float64, device=core.native.device())
-            core.input_squares[tracked.name] = squares
     above: dict[nn.Module, None] = {}
     for tracked in layers.values():
         root, path, _ = tracked.place
         found = (descend(root, path[:depth]) for depth in range(len(path) + 1))
         above |= dict.fromkeys(one for one in found if one is not None)
     with contextlib.ExitStack() as stack:
-        stack.callback(core.input_squares.clear)
+        if core.world is not None:
+            core.measured, core.refusal = [one.name for one in layers.values()], None
+            stack.callback(core.measured.clear)
+            stack.callback(core.native.drop_measured)
         if layers:  # code that was compiled earlier would not call the hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(seen.padding.following(above))
@@ -199,6 +212,14 @@ def watching(core: Core, ranked: Sequence[tuple[Planned, Tracked]]) -> Iterator[
             root, path, _ = tracked.place
             planned = seen.plan[tracked.name]
             is_stack = planned.kind.name.startswith("stacked")
+            if planned.statistic == "outputs":
+                if is_stack or tracked.attribute != "weight":
+                    raise Error(
+                        f'secateur: no module returns the outputs of "{tracked.name}"; exclude it'
+                    )
+                after = functools.partial(seen.see_result, planned, activation)
+                stack.enter_context(layer.register_forward_hook(after, prepend=True))
+                continue
             if is_stack or len(planned.shape) == 2:
                 seen.by_shape.setdefault(planned.shape, []).append(tracked)
             if is_stack:

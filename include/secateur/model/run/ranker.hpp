@@ -1,0 +1,188 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "secateur/model/describe/model.hpp"
+#include "secateur/model/run/limited_selection.hpp"
+#include "secateur/prune/definition.hpp"
+
+// A criterion's definition, with its type erased. The loops are built once for each type of field,
+// however many definitions make it.
+
+namespace SECATEUR_NAMESPACE::detail {
+
+using unit_budget = std::variant<limited_count, row_count, n_of_m>;
+
+/// The criteria of some tensors in a round.
+template <class Executor>
+class ranking {
+ public:
+  virtual ~ranking() = default;
+  /// Writes each `bits[t].result`.
+  virtual void select(Executor& ex, const unit_budget& budget,
+                      const selection_bits* bits) const = 0;
+  /// Those of the first tensor.
+  virtual void write_scores(Executor& ex, const selection_bits& bits,
+                            const any_view<space_of<Executor>>& out) const = 0;
+};
+
+/// What one batch of gradients adds to the statistics of some tensors.
+template <class Executor>
+class measurement {
+ public:
+  virtual ~measurement() = default;
+  /// Raises `nan_error` if `add_to` would for any. It overwrites each `bits[t].result`.
+  virtual void require_no_nan(Executor& ex, const selection_bits* bits) const = 0;
+  virtual void add_to(Executor& ex, std::size_t t, const selection_bits& bits,
+                      statistic<space_of<Executor>>& sums) const = 0;
+};
+
+template <class Executor>
+class ranker {
+ public:
+  using space = space_of<Executor>;
+  using input_list = std::span<const criterion_input<space>>;
+
+  virtual ~ranker() = default;
+  virtual std::unique_ptr<const ranking<Executor>> rank(Executor& ex, input_list inputs) const = 0;
+  // Each of these two is only for a definition with such a statistic.
+  virtual std::unique_ptr<const measurement<Executor>> measure(input_list inputs) const = 0;
+  virtual void add_batch(Executor& ex, const activation_batch<space>& batch,
+                         statistic<space>& sums) const = 0;
+};
+
+template <class Definition>
+constexpr criterion_traits traits_of() {
+  if constexpr (requires { Definition::traits; }) {
+    return Definition::traits;
+  } else {
+    return {};
+  }
+}
+
+/// Criteria with one type of field, and the temporaries that they read.
+template <class Space, class Field>
+struct made_criteria {
+  std::vector<buffer<Space>> temporaries;
+  std::vector<criterion_base<Space, Field>> criteria;
+};
+
+inline void require_units(std::string_view name, const tiling& made, const tiling& wanted) {
+  if (!(made == wanted)) {
+    fail("the criterion for ", named(name), " has units of shape ", made.block(), " in ",
+         made.shape(), ", but the rule's are ", wanted.block(), " in ", wanted.shape());
+  }
+}
+
+inline namespace SECATEUR_BASELINE {
+
+template <class Executor, class Field>
+class ranking_of final : public ranking<Executor> {
+ public:
+  void select(Executor& ex, const unit_budget& budget, const selection_bits* bits) const override {
+    const auto choose = [&](const auto& one) {
+      choose_units(ex, made.criteria.data(), std::ssize(made.criteria), one, bits);
+    };
+    std::visit(choose, budget);
+  }
+  void write_scores(Executor& ex, const selection_bits& bits,
+                    const any_view<space_of<Executor>>& out) const override {
+    backend<Executor>::write_scores(ex, field_of(made.criteria[0]), out, bits);
+  }
+
+  made_criteria<space_of<Executor>, Field> made;
+};
+
+template <class Executor, class Field>
+class measurement_of final : public measurement<Executor> {
+ public:
+  /// By a selection of nothing.
+  void require_no_nan(Executor& ex, const selection_bits* bits) const override {
+    const auto field_at = [&](std::int64_t t) -> const Field& {
+      return field_of(made.criteria[t]);
+    };
+    backend<Executor>::select_lowest(ex, std::ssize(made.criteria), field_at, bits, 0);
+  }
+  void add_to(Executor& ex, std::size_t t, const selection_bits& bits,
+              statistic<space_of<Executor>>& sums) const override {
+    sums.add(ex, made.criteria[t], 0, bits);
+  }
+
+  made_criteria<space_of<Executor>, Field> made;
+};
+
+template <class Executor, class Definition>
+class ranker_by final : public ranker<Executor> {
+ public:
+  using space = space_of<Executor>;
+  using input = criterion_input<space>;
+
+  explicit ranker_by(Definition definition) : definition_(std::move(definition)) {}
+
+  std::unique_ptr<const ranking<Executor>> rank(Executor& ex,
+                                                std::span<const input> inputs) const override {
+    if constexpr (source == statistic_of::gradients && traits_of<Definition>().reads_gradient) {
+      if (inputs[0].given_statistic == nullptr) {
+        return make_all<ranking_of>(inputs,
+                                    [this](const input& in) { return definition_.measure(in); });
+      }
+    }
+    if constexpr (std::is_invocable_v<const Definition&, Executor&, const input&>) {
+      return make_all<ranking_of>(inputs, [&](const input& in) { return definition_(ex, in); });
+    } else {
+      return make_all<ranking_of>(inputs, definition_);
+    }
+  }
+
+  std::unique_ptr<const measurement<Executor>> measure(
+      [[maybe_unused]] std::span<const input> inputs) const override {
+    if constexpr (source == statistic_of::gradients) {
+      return make_all<measurement_of>(inputs,
+                                      [this](const input& in) { return definition_.measure(in); });
+    } else {
+      return nullptr;
+    }
+  }
+
+  void add_batch([[maybe_unused]] Executor& ex,
+                 [[maybe_unused]] const activation_batch<space>& batch,
+                 [[maybe_unused]] statistic<space>& sums) const override {
+    if constexpr (source == statistic_of::inputs || source == statistic_of::outputs) {
+      sums.add(ex, definition_.measure(batch), batch.values.size() / sums.shape().size());
+    }
+  }
+
+ private:
+  static constexpr statistic_of source = traits_of<Definition>().statistic;
+
+  template <template <class, class> class Result, class Make>
+  static auto make_all(std::span<const input> inputs, const Make& make) {
+    using field = std::remove_cvref_t<decltype(field_of(make(inputs[0])))>;
+    auto result = std::make_unique<Result<Executor, field>>();
+    result->made.criteria.reserve(inputs.size());
+    for (input in : inputs) {
+      in.temporaries = &result->made.temporaries;
+      const auto by = make(std::as_const(in));
+      require_units(in.name, by.units(), tiling(in.weight.shape(), in.unit));
+      result->made.criteria.emplace_back(by.units(), field_of(by));
+    }
+    return result;
+  }
+
+  Definition definition_;
+};
+
+template <class Executor, class Definition>
+std::shared_ptr<const ranker<Executor>> make_ranker(const Definition& definition) {
+  return std::make_shared<const ranker_by<Executor, Definition>>(definition);
+}
+
+}  // namespace SECATEUR_BASELINE
+}  // namespace SECATEUR_NAMESPACE::detail
