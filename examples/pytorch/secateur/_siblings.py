@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from . import _native
@@ -16,6 +17,8 @@ _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm
 class _Tracer(fx.Tracer):
     """It runs no layer: only the `forward` of one module, and of the sequences within it."""
 
+    proxy_buffer_attributes = True  # or code that counts its calls in one would change it
+
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return type(m).forward is not nn.Sequential.forward
 
@@ -23,7 +26,8 @@ class _Tracer(fx.Tracer):
 def _neighbours(module: nn.Module) -> Iterator[tuple[nn.Module, nn.Module | None]]:
     """For each call of a module within this one, the module that alone takes its result."""
     try:
-        graph = _Tracer().trace(copy.copy(module))  # tracing may set attributes
+        with torch.random.fork_rng(devices=[]):
+            graph = _Tracer().trace(copy.copy(module))  # tracing may set attributes
     except Exception:  # whatever its code makes of symbols; the recipe can still name the scales
         if type(module).forward is nn.Sequential.forward:
             yield from itertools.pairwise(module.children())

@@ -147,9 +147,20 @@ template <executor... Executors, class Definition>
       traits.units == ranked_units::outputs ||
           (traits.statistic != statistic_of::outputs && traits.sibling != sibling_use::per_output),
       "secateur: a criterion that reads a value for each output needs ranked_units::outputs");
+  constexpr bool ranks = (detail::can_rank<Definition, Executors>() && ...);
+  static_assert(ranks,
+                "secateur: a definition needs a const operator() that takes a criterion_input, or "
+                "an executor and one, and returns a criterion");
+  constexpr bool measures =
+      (detail::can_measure<Definition, typename Executors::space_type>() && ...);
+  static_assert(measures,
+                "secateur: a definition with a statistic needs a const measure() that takes a "
+                "criterion_input (for gradients) or an activation_batch, and returns a criterion");
   using access = detail::criterion_access;
   any_criterion result = access::called(std::move(name), traits);
-  ((access::code<Executors>(result) = detail::make_ranker<Executors>(definition)), ...);
+  if constexpr (ranks && measures) {
+    ((access::code<Executors>(result) = detail::make_ranker<Executors>(definition)), ...);
+  }
   return result;
 }
 

@@ -250,7 +250,7 @@ bool is_same_everywhere(Executor& ex, pruner_state& state) {
 }
 
 /// Adds the statistics and the activations that another replica in this process has seen.
-template <class Executor, class Space = space_of<Executor>>
+template <class Executor>
 void merge_state(Executor& ex, pruner_state& state, const pruner_state& other) {
   if (state.plan->recipe_fingerprint != other.plan->recipe_fingerprint ||
       state.plan->tensors_fingerprint != other.plan->tensors_fingerprint ||
@@ -259,8 +259,8 @@ void merge_state(Executor& ex, pruner_state& state, const pruner_state& other) {
   }
   const auto more =
       std::visit([&](const auto& some) { return copy_states(ex, some); }, other.tensors);
-  tensor_states<Space>& states = states_on(ex, state);
-  tensor_states<Space> merged = states;
+  auto& states = states_on(ex, state);
+  auto merged = states;
   for (std::size_t t = 0; t < merged.size(); ++t) {
     if (auto& sums = merged[t].statistic; !sums) {
       sums = more[t].statistic;

@@ -67,6 +67,27 @@ constexpr criterion_traits traits_of() {
   }
 }
 
+template <class Definition, class Executor, class Input = criterion_input<space_of<Executor>>>
+constexpr bool can_rank() {
+  if constexpr (std::is_invocable_v<const Definition&, Executor&, const Input&>) {
+    return criterion<std::invoke_result_t<const Definition&, Executor&, const Input&>>;
+  } else {
+    return requires(const Definition& own, const Input& in) {
+      { own(in) } -> criterion;
+    };
+  }
+}
+
+template <class Definition, class Space>
+constexpr bool can_measure() {
+  constexpr statistic_of source = traits_of<Definition>().statistic;
+  using batch = std::conditional_t<source == statistic_of::gradients, criterion_input<Space>,
+                                   activation_batch<Space>>;
+  return source == statistic_of::nothing || requires(const Definition& own, const batch& one) {
+    { own.measure(one) } -> criterion;
+  };
+}
+
 /// Criteria with one type of field, and the temporaries that they read.
 template <class Space, class Field>
 struct made_criteria {
