@@ -58,11 +58,19 @@ cudaError_t enqueue_sort(cudaStream_t stream, void* scratch, std::size_t& bytes,
   return result;
 }
 
+/// With its own plus, CUB takes a tuning whose 64-bit kernel spills registers on sm_90.
+struct plain_sum {
+  template <class T>
+  SECATEUR_HD T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
 /// Likewise for inclusive sums, in place.
 template <class T>
 cudaError_t enqueue_scan(cudaStream_t stream, void* scratch, std::size_t& bytes, std::int64_t count,
                          T* values) {
-  return cub::DeviceScan::InclusiveSum(scratch, bytes, values, values, count, stream);
+  return cub::DeviceScan::InclusiveScan(scratch, bytes, values, values, plain_sum{}, count, stream);
 }
 
 }  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE::on_gpu

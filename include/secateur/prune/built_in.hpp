@@ -33,7 +33,8 @@ constexpr declaration declaration_of() {
 
 template <class... Definitions>
 struct definition_list {
-  static constexpr declaration declared[] = {declaration_of<Definitions>()...};
+  static constexpr declaration declared[sizeof...(Definitions)] = {
+      declaration_of<Definitions>()...};
 };
 
 /// The criteria that recipes can name. A new one goes at the end.

@@ -74,7 +74,8 @@ class pruner {
     if (!in_range) {
       detail::fail("the fraction of the targets is ", fraction, " but must be in [0, 1]");
     }
-    return detail::tighten_state(ex, state_, tensors, [=](double all) { return fraction * all; });
+    return detail::tighten_state(
+        ex, state_, tensors, [=](double all) { return fraction * all; }, false);
   }
 
   /// Sets the pruned elements of weights, writable gradients and optimizer state to +0, all in one

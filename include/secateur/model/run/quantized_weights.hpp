@@ -34,11 +34,12 @@ void with_weight(Executor& ex, pruner_state& state, std::string_view name, const
   });
 }
 
-template <class Executor, class Space = space_of<Executor>>
+template <class Executor>
 void forward_weight(Executor& ex, pruner_state& state, std::string_view name,
                     const any_tensor& weight, const any_tensor& out, bool training) {
-  with_weight(ex, state, name, weight, [&](any_qat_state<Space>* quantizer, const auto& in) {
-    const any_view<Space> result = out.view(ex.space());
+  using space = space_of<Executor>;
+  with_weight(ex, state, name, weight, [&](any_qat_state<space>* quantizer, const auto& in) {
+    const any_view<space> result = out.view(ex.space());
     if (quantizer == nullptr) {
       copy_kept(ex, as_input(in), result);
     } else if (training) {
@@ -49,29 +50,33 @@ void forward_weight(Executor& ex, pruner_state& state, std::string_view name,
   });
 }
 
-template <class Executor, class Space = space_of<Executor>>
+template <class Executor>
 void backward_weight(Executor& ex, pruner_state& state, std::string_view name,
                      const any_tensor& weight, const any_tensor& gradient, const any_tensor& out) {
-  with_weight(ex, state, name, weight, [&](const any_qat_state<Space>* quantizer, const auto& in) {
-    const any_view<Space> incoming = gradient.view(ex.space());
+  using space = space_of<Executor>;
+  with_weight(ex, state, name, weight, [&](const any_qat_state<space>* quantizer, const auto& in) {
+    const any_view<space> incoming = gradient.view(ex.space());
     if (quantizer != nullptr) {
       quantizer->backward(ex, in, incoming, out.view(ex.space()));
     } else {
       require_same_shape("it", in.shape(), "its gradient", incoming.shape());
-      copy_kept(ex, masked_input<Space>{incoming, as_input(in).kept}, out.view(ex.space()));
+      copy_kept(ex, masked_input<space>{incoming, as_input(in).kept}, out.view(ex.space()));
     }
   });
 }
 
-template <class Executor, class Space = space_of<Executor>>
-auto convert_weights(Executor& ex, pruner_state& state, const model& tensors) {
+template <class Executor>
+std::map<std::string, quantized_tensor<space_of<Executor>>> convert_weights(Executor& ex,
+                                                                            pruner_state& state,
+                                                                            const model& tensors) {
+  using space = space_of<Executor>;
   const std::shared_ptr<const plan> planned = state.plan;
-  std::map<std::string, quantized_tensor<Space>> result;
+  std::map<std::string, quantized_tensor<space>> result;
   for (std::size_t t = 0; t < planned->tensors.size(); ++t) {
     const tensor_plan& tensor = planned->tensors[t];
     if (tensor.owner == t && tensor.scaled_in) {
       with_weight(ex, state, tensor.name, tensors.at(tensor.name).values,
-                  [&](const any_qat_state<Space>* quantizer, const auto& in) {
+                  [&](const any_qat_state<space>* quantizer, const auto& in) {
                     result.try_emplace(tensor.name, ex, in, quantizer->params_for(ex, in));
                     ex.wait();
                   });

@@ -15,7 +15,7 @@ namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 /// A round, which also applies the masks if it is one of the schedule's.
 template <class Executor>
 round_report tighten_state(Executor& ex, pruner_state& state, const model& tensors,
-                           const std::function<double(double)>& share_now, bool applies = false) {
+                           const std::function<double(double)>& share_now, bool applies) {
   round_report report;
   lockstep(state.among.ranks, digit_query::most_digits).run([&](lockstep& ranks) {
     const plan& planned = *state.plan;
