@@ -1,5 +1,3 @@
-#include <secateur/io/checkpoint.hpp>
-
 #include "cli/shell.hpp"
 
 namespace test {
@@ -71,14 +69,8 @@ TEST_CASE("a dry run reports what a real one does, and writes nothing") {
 
 TEST_CASE("apply takes a pruner's checkpoint, under any name of a shared weight") {
   const recipe_shell here;
-  secateur::cpu ex;
-  float values[] = {4, 1, 3, 2};
-  secateur::model tensors;
-  tensors.add("tied", secateur::tensor_view{values, {4, 1}});
-  tensors.add("a.weight", secateur::tensor_view{values, {4, 1}});
-  secateur::pruner pruning(ex, tensors, {{{.budget = secateur::sparsity{0.5}}}});
-  pruning.set_mask(ex, "tied", secateur::to_mask(ex, secateur::tensor_view{"\1\0\1", {4, 1}}));
-  secateur::io::checkpoint_writer().add(pruning).save(here / "m");
+  // Its pruner has the mask 1010 for one weight, which is called "tied" and "a.weight".
+  std::filesystem::copy_file(SECATEUR_TEST_DATA "/shared_weight.safetensors", here / "m");
   here.ok("apply in out --masks m");
   CHECK((here.read("out") == layers({1, 0, 3, 0}, {1, 1, 1, 1}, {9, 5, 7, 8}, {1, 1, 1, 1})));
 }
