@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include <secateur/io/detail/packed/format.hpp>
+#include <secateur/io/stored_tensor.hpp>
 #include <secateur/quant/entropy.hpp>
 #include <secateur/quant/policies.hpp>
 

@@ -59,9 +59,8 @@ TEST_CASE("globs match as fnmatch's do") {
       glob += source.pick({"a", "b", ".", "*", "*", "?", "[ab]", "[!a]", "[^b]", "[a-c]", "[]a]"});
       name += source.pick({"a", "b", "c", ".", "ab", "", "]"});
     }
-    REQUIRE_MESSAGE(
-        sec::detail::matches_glob(glob, name) == (fnmatch(glob.c_str(), name.c_str(), 0) == 0),
-        glob, " ", name);
+    REQUIRE_MESSAGE(sec::matches_glob(glob, name) == (fnmatch(glob.c_str(), name.c_str(), 0) == 0),
+                    glob, " ", name);
   }
 }
 
@@ -76,12 +75,12 @@ TEST_CASE("an index finds what trying every name does, also once it has sorted t
   };
   std::vector<std::string> names(40);
   std::generate(names.begin(), names.end(), [&] { return text({"a", "b", ".", "[a]", "*"}); });
-  sec::detail::name_index index({names.begin(), names.end()});
+  sec::name_index index({names.begin(), names.end()});
   for (int i = 0; i < 3000; ++i) {
     const std::string glob = text({"a", "b", ".", "*", "*", "?", "[a]", "[!a]", "[", "]"});
     std::vector<std::size_t> expected;
     for (std::size_t n = 0; n < names.size(); ++n) {
-      if (sec::detail::matches_glob(glob, names[n])) {
+      if (sec::matches_glob(glob, names[n])) {
         expected.push_back(n);
       }
     }

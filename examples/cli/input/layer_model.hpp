@@ -14,7 +14,7 @@ namespace cli {
 class layer_model {
  public:
   /// `gradients` may be null.
-  explicit layer_model(const safetensors_model* gradients) : gradients_(gradients) {}
+  explicit layer_model(const model_source* gradients) : gradients_(gradients) {}
 
   /// Under `weight.name`. Its bias must be added too.
   void add(const layer& weight);
@@ -30,7 +30,7 @@ class layer_model {
   [[nodiscard]] const stored_tensor* gradient_like(const std::string& name,
                                                    const stored_tensor& like) const;
 
-  const safetensors_model* gradients_;
+  const model_source* gradients_;
   sec::model model_;
   std::deque<std::vector<std::byte>> computed_;
 };

@@ -10,10 +10,11 @@
 namespace cli {
 
 packed_model::packed_model(const std::string& path) : stored_(path) {
-  files_.reserve(stored_.files().size());
-  for (const sec::io::safetensors_file& file : stored_.files()) {
+  const auto& files = stored_.safetensors().files();
+  files_.reserve(files.size());
+  for (const sec::io::safetensors_file& file : files) {
     for (const sec::io::packed_tensor& tensor : files_.emplace_back(file).tensors()) {
-      entries_.push_back({nullptr, &tensor, &file});
+      entries_.push_back({nullptr, &tensor});
     }
   }
   std::sort(entries_.begin(), entries_.end(),

@@ -18,7 +18,6 @@ class packed_model {
   struct entry {
     const stored_tensor* unpacked;  ///< Its name, dtype and shape, without bytes.
     const sec::io::packed_tensor* packed;
-    const sec::io::safetensors_file* file;
   };
 
   explicit packed_model(const std::string& path);
@@ -26,7 +25,7 @@ class packed_model {
   packed_model& operator=(const packed_model&) = delete;
   ~packed_model() = default;
 
-  [[nodiscard]] const safetensors_model& stored() const { return stored_; }
+  [[nodiscard]] const model_source& stored() const { return stored_; }
   /// In name order.
   [[nodiscard]] const std::vector<entry>& entries() const { return entries_; }
   /// The same, as the `unpacked` of each.
@@ -38,7 +37,7 @@ class packed_model {
   [[nodiscard]] sec::io::metadata metadata() const;
 
  private:
-  safetensors_model stored_;
+  model_source stored_;
   std::vector<sec::io::packed_file> files_;
   std::vector<stored_tensor> unpacked_;
   std::vector<entry> entries_;

@@ -2,16 +2,24 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <variant>
 
 #include <secateur/model/describe/layer_names.hpp>
+
+#include "report/text.hpp"
 
 namespace cli {
 namespace {
 
-using sec::detail::find_by_name;
-using sec::detail::last_part;
-using sec::detail::prefix_of;
+/// Among tensors in name order; null if there is none.
+const stored_tensor* find_by_name(const std::vector<stored_tensor>& all, std::string_view name) {
+  const auto found = std::ranges::lower_bound(all, name, {}, &stored_tensor::name);
+  return found != all.end() && found->name == name ? &*found : nullptr;
+}
+
+/// With its dot.
+std::string_view module_of(std::string_view tensor) {
+  return tensor.substr(0, tensor.rfind('.') + 1);
+}
 
 /// An empty tensor may have extents that no shape can hold, and tells nothing.
 sec::shape_lookup shapes_in(const std::vector<stored_tensor>& all) {
@@ -33,20 +41,6 @@ std::int64_t groups_of(const layer& weight) {
   return groups > 0 && weight.extents[0] % groups == 0 ? groups : 1;
 }
 
-bool follows_layout(const sec::rule_unit& by) {
-  return std::holds_alternative<sec::output_channels>(by) ||
-         std::holds_alternative<sec::input_groups>(by);
-}
-
-bool depends_on_layout(const sec::rule& given) {
-  const auto* const rows = std::get_if<sec::per_row>(&given.budget);
-  const auto* const pattern = std::get_if<sec::n_of_m>(&given.budget);
-  return (rows != nullptr && !rows->has_axis()) || (pattern != nullptr && !pattern->axis()) ||
-         (sec::detail::has_budget(given) && follows_layout(sec::detail::unit_of(given))) ||
-         (given.quantize &&
-          (given.quantize->per.index() == 0 || follows_layout(given.quantize->per)));
-}
-
 }  // namespace
 
 sec::tensor_plan layer::plan() const {
@@ -65,7 +59,7 @@ model_roles::model_roles(const std::vector<stored_tensor>& tensors,
     : tensors_(tensors), families_(entry), shape_of_(shapes_in(tensors)) {
   for (const stored_tensor& tensor : tensors) {
     if (!tensor.floating_dtype()) {
-      modules_with_codes_.insert(prefix_of(tensor.name));
+      modules_with_codes_.insert(module_of(tensor.name));
     }
   }
 }
@@ -81,8 +75,8 @@ layer model_roles::as_stored(const stored_tensor& tensor) const {
     return result;
   }
   // As "l.weight_scale_inv" beside an FP8 "l.weight". Changing it would ruin the codes.
-  if (last_part(tensor.name).find("scale") != std::string_view::npos &&
-      modules_with_codes_.contains(prefix_of(tensor.name))) {
+  if (tensor.name.find("scale", module_of(tensor.name).size()) != std::string::npos &&
+      modules_with_codes_.contains(module_of(tensor.name))) {
     result.kind = sec::layer_kind::auxiliary;
     return result;
   }
@@ -105,7 +99,7 @@ layer model_roles::as_stored(const stored_tensor& tensor) const {
 layer model_roles::of(const stored_tensor& tensor) const {
   layer result = as_stored(tensor);
   // DBRX has one matrix for all experts, and only its router says how many they are.
-  const std::string_view module = prefix_of(tensor.name);
+  const std::string_view module = module_of(tensor.name);
   constexpr std::string_view ending = "experts.mlp.";
   if (result.extents.rank() == 2 && sec::is_linear(result.kind) && module.ends_with(ending)) {
     const std::string block(module.substr(0, module.size() - ending.size()));
@@ -148,10 +142,8 @@ const stored_tensor* find_weight(const std::vector<stored_tensor>& all, const st
   if (const stored_tensor* const own = find_by_name(all, name)) {
     return own;
   }
-  for (const std::string& direction :
-       {name + "_v",
-        sec::detail::concat(prefix_of(name), "parametrizations.", last_part(name), ".original1")}) {
-    if (const auto* const found = find_by_name(all, direction);
+  for (const sec::normed_weight& spelling : sec::normed_spellings(name)) {
+    if (const auto* const found = find_by_name(all, spelling.direction);
         found != nullptr && gain_of(all, *found) != nullptr) {
       return found;
     }
@@ -160,12 +152,12 @@ const stored_tensor* find_weight(const std::vector<stored_tensor>& all, const st
 }
 
 void require_known_layout(const layer& weight, const sec::rule& given) {
-  if (weight.or_else && depends_on_layout(given)) {
-    throw std::runtime_error(sec::detail::concat(
-        sec::detail::named(weight.name), " of shape ", weight.tensor->shape_text(), " may be ",
-        weight.kind, " or ", *weight.or_else,
+  if (weight.or_else && sec::depends_on_axes(given)) {
+    throw std::runtime_error(
+        named(weight.name) + " of shape " + weight.tensor->shape_text() + " may be " +
+        to_string(weight.kind) + " or " + to_string(*weight.or_else) +
         ", and neither the shapes nor a config.json beside the model tell where its inputs are; "
-        "state its kind in the \"layers\" of a --recipe, or exclude it"));
+        "state its kind in the \"layers\" of a --recipe, or exclude it");
   }
 }
 

@@ -7,17 +7,13 @@
 #include <unordered_set>
 #include <vector>
 
-#include <secateur/io/safetensors_model.hpp>
+#include <secateur/io/model_families.hpp>
 #include <secateur/model/describe/tensor_name.hpp>
-#include <secateur/model/plan/layer_units.hpp>
+#include <secateur/model/plan/queries.hpp>
 
-#include "commands.hpp"
-#include "input/families.hpp"
+#include "input/model_source.hpp"
 
 namespace cli {
-
-using sec::io::safetensors_model;
-using sec::io::stored_tensor;
 
 /// What one tensor of a file is.
 struct layer {
@@ -49,8 +45,7 @@ class model_roles {
  public:
   /// `tensors` are in name order, and `entry` is the model's file or index.
   model_roles(const std::vector<stored_tensor>& tensors, const std::filesystem::path& entry);
-  explicit model_roles(const safetensors_model& model)
-      : model_roles(model.tensors(), model.entry()) {}
+  explicit model_roles(const model_source& model) : model_roles(model.tensors(), model.entry()) {}
 
   /// `tensor` is one of the model's.
   [[nodiscard]] layer of(const stored_tensor& tensor) const;
@@ -59,7 +54,7 @@ class model_roles {
 
  private:
   const std::vector<stored_tensor>& tensors_;
-  model_families families_;
+  sec::io::model_families families_;
   sec::shape_lookup shape_of_;
   std::unordered_set<std::string_view> modules_with_codes_;
 };

@@ -1,58 +1,26 @@
 #include "input/selection.hpp"
 
-#include <fnmatch.h>
-
-#include <algorithm>
-#include <filesystem>
 #include <stdexcept>
 
 #include <secateur/model/describe/name_index.hpp>
 
-#include "output/overwriting.hpp"
 #include "report/text.hpp"
 
 namespace cli {
 namespace {
 
-bool matches(const std::string& glob, const std::string& name) {
-  return glob == name || ::fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+std::vector<std::size_t> matching_some(sec::name_index& index,
+                                       const std::vector<std::string_view>& names,
+                                       const std::string& flag, const std::string& glob) {
+  std::vector<std::size_t> found = index.matching(glob);
+  if (found.empty()) {
+    throw std::runtime_error(flag + " '" + glob + "' matches no tensor" +
+                             (names.empty() ? ""
+                                            : "; a glob must match a whole name, such as '" +
+                                                  std::string(names.back()) + "'"));
+  }
+  return found;
 }
-
-/// Finds what each of many globs matches, without a pass over all the names for each.
-class glob_search {
- public:
-  explicit glob_search(std::vector<std::string_view> names)
-      : names_(std::move(names)), index_(names_) {}
-
-  std::vector<std::size_t> matching(const std::string& glob) {
-    // The index knows neither escapes nor classes.
-    if (glob.find('\\') == std::string::npos && glob.find("[:") == std::string::npos) {
-      return index_.matching(glob);
-    }
-    std::vector<std::size_t> found;
-    for (std::size_t i = 0; i < names_.size(); ++i) {
-      if (matches(glob, std::string(names_[i]))) {
-        found.push_back(i);
-      }
-    }
-    return found;
-  }
-
-  std::vector<std::size_t> matching_some(const std::string& flag, const std::string& glob) {
-    std::vector<std::size_t> found = matching(glob);
-    if (found.empty()) {
-      throw std::runtime_error(flag + " '" + glob + "' matches no tensor" +
-                               (names_.empty() ? ""
-                                               : "; a glob must match a whole name, such as '" +
-                                                     std::string(names_.back()) + "'"));
-    }
-    return found;
-  }
-
- private:
-  std::vector<std::string_view> names_;
-  sec::detail::name_index index_;
-};
 
 bool has_globs(const rewrite_options& options) {
   return !options.include.empty() || !options.exclude.empty();
@@ -69,31 +37,17 @@ std::vector<std::string_view> names_in(const std::vector<stored_tensor>& all) {
   return names;
 }
 
-void require_unpacked(const sec::io::safetensors_file& file, const std::string& path) {
-  if (file.metadata().contains(sec::detail::packed_version_key)) {
-    throw std::runtime_error(path + " is packed; run secateur unpack on it first");
-  }
-}
-
-safetensors_model open_unpacked(const std::string& path) {
-  safetensors_model model(path);
-  for (const sec::io::safetensors_file& file : model.files()) {
-    require_unpacked(file, path);
-  }
-  require_no_checkpoint(model);
-  return model;
-}
-
 void require_globs_match(const std::vector<stored_tensor>& all, const rewrite_options& options) {
   if (!has_globs(options)) {
     return;
   }
-  glob_search search(names_in(all));
+  const std::vector<std::string_view> names = names_in(all);
+  sec::name_index search(names);
   for (const std::string& glob : options.exclude) {
-    search.matching_some("--exclude", glob);
+    matching_some(search, names, "--exclude", glob);
   }
   for (const std::string& glob : options.include) {
-    search.matching_some("--include", glob);
+    matching_some(search, names, "--include", glob);
   }
 }
 
@@ -101,7 +55,7 @@ std::vector<bool> left_by_globs(std::vector<std::string_view> names,
                                 const rewrite_options& options) {
   std::vector<bool> left(names.size(), options.include.empty());
   if (has_globs(options)) {
-    glob_search search(std::move(names));
+    sec::name_index search(std::move(names));
     for (const auto* const globs : {&options.include, &options.exclude}) {
       for (const std::string& glob : *globs) {
         for (const std::size_t i : search.matching(glob)) {
@@ -113,12 +67,7 @@ std::vector<bool> left_by_globs(std::vector<std::string_view> names,
   return left;
 }
 
-bool matches_any(const std::vector<std::string>& globs, const std::string& name) {
-  return std::any_of(globs.begin(), globs.end(),
-                     [&](const auto& glob) { return matches(glob, name); });
-}
-
-selection::selection(const safetensors_model& model, const model_roles& roles,
+selection::selection(const model_source& model, const model_roles& roles,
                      const rewrite_options& options)
     : all_(model.tensors()), marks_(all_.size(), {.included = options.include.empty()}) {
   if (has_globs(options)) {
@@ -165,20 +114,20 @@ void selection::mark(const model_roles& roles, const rewrite_options& options) {
   const auto tensor_at = [&](std::size_t i) {
     return i < all_.size() ? i : directions[i - all_.size()];
   };
-  glob_search search(names);
+  sec::name_index search(names);
   for (const std::string& glob : options.exclude) {
-    for (const std::size_t i : search.matching_some("--exclude", glob)) {
+    for (const std::size_t i : matching_some(search, names, "--exclude", glob)) {
       marks_[tensor_at(i)].excluded = true;
     }
   }
   for (const std::string& glob : options.include) {
     bool takes_any = false;
-    for (const std::size_t i : search.matching_some("--include", glob)) {
+    for (const std::size_t i : matching_some(search, names, "--include", glob)) {
       const std::size_t t = tensor_at(i);
-      const bool named = glob == names[i] && all_[t].floating_dtype();
+      const bool in_full = glob == names[i] && all_[t].floating_dtype();
       marks_[t].included = true;
-      marks_[t].named = marks_[t].named || named;
-      takes_any = takes_any || named || roles.of(all_[t]).is_weight();
+      marks_[t].named = marks_[t].named || in_full;
+      takes_any = takes_any || in_full || roles.of(all_[t]).is_weight();
     }
     if (!takes_any) {
       throw std::runtime_error("--include '" + glob +
@@ -190,40 +139,13 @@ void selection::mark(const model_roles& roles, const rewrite_options& options) {
 }
 
 void refuse_gain_beside(const layer& weight) {
-  throw std::runtime_error(sec::detail::named(weight.gain->name) + " is the gain of " +
-                           weight.name + ", and follows from it; choose only one of the two");
+  throw std::runtime_error(named(weight.gain->name) + " is the gain of " + weight.name +
+                           ", and follows from it; choose only one of the two");
 }
 
 std::string spared_note(const std::vector<std::string>& names, const std::string& means) {
   return "pruned no channels of " + listed(names) + ", since whole tokens or classes would go; " +
          means + " takes an embedding or head by its full name";
-}
-
-void require_apart(const std::filesystem::path& input, const std::string& flag,
-                   const std::string& output) {
-  if (std::error_code missing; std::filesystem::equivalent(input, output, missing)) {
-    throw usage_error(flag + " " + output + " would replace an input");
-  }
-}
-
-void require_apart(const safetensors_model& model, const std::string& flag,
-                   const std::string& path) {
-  require_apart(model.entry(), flag, path);
-  for (const auto& file : model.files()) {
-    require_apart(file.path(), flag, path);
-  }
-}
-
-void require_apart(const safetensors_model& model, const safetensors_model* gradients,
-                   const pruning_files& options) {
-  require_apart(model, "--masks", options.masks);
-  if (gradients != nullptr) {
-    require_apart(*gradients, "--masks", options.masks);
-    require_apart(*gradients, "OUT", options.output);
-  }
-  if (std::filesystem::path(options.masks).filename() == "model.safetensors") {
-    throw usage_error("--masks " + options.masks + ": loaders would take it for the model");
-  }
 }
 
 }  // namespace cli

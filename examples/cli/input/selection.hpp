@@ -10,14 +10,6 @@
 
 namespace cli {
 
-/// Refuses a packed file, which the user gave as `path` or as a part of it.
-void require_unpacked(const sec::io::safetensors_file& file, const std::string& path);
-
-/// For the commands that need every value in its place.
-safetensors_model open_unpacked(const std::string& path);
-
-bool matches_any(const std::vector<std::string>& globs, const std::string& name);
-
 /// Refuses an --include or --exclude that matches nothing.
 void require_globs_match(const std::vector<stored_tensor>& all, const rewrite_options& options);
 
@@ -31,8 +23,7 @@ std::vector<bool> left_by_globs(std::vector<std::string_view> names,
 /// answers to the name of its direction and to "MODULE.weight".
 class selection {
  public:
-  selection(const safetensors_model& model, const model_roles& roles,
-            const rewrite_options& options);
+  selection(const model_source& model, const model_roles& roles, const rewrite_options& options);
 
   /// The weights that the globs leave, and other floating tensors that --include names in full, in
   /// name order.
@@ -67,13 +58,5 @@ class selection {
 
 /// Says that these embeddings and heads kept their rows, and that `means` can name them.
 std::string spared_note(const std::vector<std::string>& names, const std::string& means);
-
-/// Refuses an output that would replace an input other than its own.
-void require_apart(const std::filesystem::path& input, const std::string& flag,
-                   const std::string& output);
-void require_apart(const safetensors_model& model, const std::string& flag,
-                   const std::string& path);
-void require_apart(const safetensors_model& model, const safetensors_model* gradients,
-                   const pruning_files& options);
 
 }  // namespace cli

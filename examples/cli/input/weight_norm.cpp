@@ -33,9 +33,12 @@ sec::any_view<> elements_of(const stored_tensor& tensor) {
 
 std::int64_t run_of(const stored_tensor& direction, const stored_tensor& gain) {
   const sec::shape along = extents_of(gain);
+  const sec::shape extents = extents_of(direction);
+  std::int64_t run = direction.size();
   for (int axis = 0; axis < along.rank(); ++axis) {
+    run /= extents[axis];
     if (along[axis] > 1) {
-      return sec::detail::split_at(extents_of(direction), axis).inner;
+      return run;
     }
   }
   return direction.size();
@@ -43,16 +46,6 @@ std::int64_t run_of(const stored_tensor& direction, const stored_tensor& gain) {
 
 /// A loader sums the squares in float, and would divide by zero.
 bool vanishes(double norm) { return norm * norm < std::numeric_limits<float>::min(); }
-
-void replace(rewrite& out, const stored_tensor& tensor, std::span<const std::byte> bytes) {
-  if (!out.changes_tensors()) {
-    out.append(tensor, bytes);
-    return;
-  }
-  const sec::io::safetensors_file& file = *out.editor().file_of(tensor.name);
-  out.editor().remove(tensor.name);
-  out.editor().add(file, {tensor.name, tensor.dtype, tensor.shape, bytes});
-}
 
 }  // namespace
 
@@ -154,14 +147,14 @@ bool normed_layer::restore_empty_filters(const std::vector<double>& norms) {
   return any;
 }
 
-void normed_layer::write_direction(rewrite& out) const { replace(out, direction_, new_direction_); }
+void normed_layer::write_direction(rewrite& out) const { out.append(direction_, new_direction_); }
 
 void normed_layer::write_gain(rewrite& out) const {
   std::vector<std::byte> bytes(gain_.bytes.size());
   for (std::size_t filter = 0; filter < gains_.size(); ++filter) {
     store(bytes, gain_.floating_dtype().value(), static_cast<std::int64_t>(filter), gains_[filter]);
   }
-  replace(out, gain_, bytes);
+  out.append(gain_, bytes);
   out.count_follower();
 }
 

@@ -38,14 +38,15 @@ struct shown_role {
   sec::layer_kind kind;
   std::optional<sec::layer_kind> or_else;
   std::optional<sec::layer_axes> axes;  ///< Only a weight has them.
-  std::string view;                     ///< What they are of, if not of the tensor's own shape.
+  std::optional<sec::shape> view;       ///< What they are of, if not of the tensor's own shape.
 
   shown_role(const layer& found, sec::layer_kind stated, const sec::layer_axes& along)
       : kind(stated), or_else(found.or_else) {
     if (sec::is_weight(kind) && found.extents.rank() >= 2 &&
         (kind != sec::layer_kind::other || found.tensor->floating_dtype())) {
       axes = along;
-      view = found.extents == extents_of(*found.tensor) ? "" : to_string(found.extents);
+      view =
+          found.extents == extents_of(*found.tensor) ? std::nullopt : std::optional(found.extents);
     }
   }
 
@@ -56,9 +57,9 @@ struct shown_role {
     if (!axes || or_else) {
       return "";
     }
-    return (axes->batch ? sec::detail::concat("batch ", *axes->batch, ", ") : "") +
-           sec::detail::concat("out ", axes->output, ", in ", axes->input) +
-           (view.empty() ? "" : " of " + view);
+    return (axes->batch ? "batch " + std::to_string(*axes->batch) + ", " : "") + "out " +
+           std::to_string(axes->output) + ", in " + std::to_string(axes->input) +
+           (view ? " of " + to_string(*view) : "");
   }
   void add_to(nlohmann::ordered_json& entry) const {
     entry["kind"] = to_string(kind);
@@ -70,8 +71,8 @@ struct shown_role {
       if (axes->batch) {
         entry["axes"]["batch"] = *axes->batch;
       }
-      if (!view.empty()) {
-        entry["view"] = nlohmann::ordered_json::parse(view);
+      if (view) {
+        entry["view"] = std::vector<std::uint64_t>(view->begin(), view->end());
       }
     }
   }
@@ -215,7 +216,7 @@ void run(const inspect_options& options) {
   print_table(model, roles, counts, total, bytes);
   std::cout << '\n'
             << counted(std::ssize(model.entries()), "tensor") << " and " << counted(bytes, "byte")
-            << " of data in " << counted(std::ssize(model.stored().files()), "file") << ".\n";
+            << " of data in " << counted(std::ssize(model.stored().paths()), "file") << ".\n";
 }
 
 }  // namespace cli

@@ -2,30 +2,23 @@
 
 #include <filesystem>
 #include <string>
-#include <vector>
 
-#include <secateur/io/detail/model_folder/target.hpp>
+#include "input/model_source.hpp"
 
-#include "commands.hpp"
-
-// What the command refuses to replace. Running a command again needs no --force.
+// What the command refuses to replace, beside what `make_way` does for the model itself.
 
 namespace cli {
 
-/// An error for one of the library's checkpoints or mask files, which a change would ruin.
-void require_no_checkpoint(const sec::io::safetensors_model& model);
+/// Refuses an output that would replace an input other than its own.
+void require_apart(const std::filesystem::path& input, const std::string& flag,
+                   const std::string& output);
+void require_apart(const model_source& model, const std::string& flag, const std::string& path);
+void require_apart(const model_source& model, const model_source* gradients,
+                   const pruning_files& options);
 
-/// Unless --force is given, an error if writing the model would cost a file that is no earlier
-/// result. Returns the files of an earlier model that must then go, lest a loader read them.
-/// `renames` says that tensors may get other names; `written` is as for `model_target`.
-std::vector<std::filesystem::path> require_replaceable(
-    const sec::io::safetensors_model& model, const sec::detail::model_target& target,
-    const rewrite_options& options, bool renames,
-    const std::vector<std::filesystem::path>& written);
-
-/// Likewise for --masks. Also an error if the model would be written over its gradients.
-void require_replaceable(const sec::io::safetensors_model& model,
-                         const sec::detail::model_target& target, const pruning_files& options);
+/// Unless --force is given, an error if --masks would replace anything but masks of the model. Also
+/// an error if the model would be written over its gradients.
+void require_replaceable(const model_source& model, const pruning_files& options);
 
 /// Likewise for --plot.
 void require_replaceable(const inspect_options& options);

@@ -11,10 +11,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include <secateur/io/detail/model_folder/editor.hpp>
 #include <secateur/io/model_writer.hpp>
 
 #include "input/selection.hpp"
+#include "output/overwriting.hpp"
 #include "report/json_report.hpp"
 #include "report/progress.hpp"
 #include "report/text.hpp"
@@ -34,27 +34,20 @@ inline nlohmann::ordered_json describe(const stored_tensor& tensor,
 /// The output of a command that writes a model again. Nothing shows at OUT until `commit`.
 class rewrite {
  public:
-  /// New values go through `append`, and new tensors through `editor`.
-  enum class change : std::uint8_t { values, tensors };
-
-  /// `written` names the files beside the model that the caller adds to the batch itself.
-  rewrite(const safetensors_model& model, const rewrite_options& options,
-          change kind = change::values, const std::vector<std::filesystem::path>& written = {})
-      : model_(model), bar_(data_bytes(model)) {
-    begin(options, nullptr, kind, written);
-  }
+  /// New values go through `append`. New tensors go through the `writer`, with --packed or
+  /// `writing.changes_tensors`.
+  rewrite(const model_source& model, const rewrite_options& options,
+          const sec::io::model_writer_options& writing = {})
+      : rewrite(model, options, nullptr, writing) {}
   /// For a command that may also write masks.
-  rewrite(const safetensors_model& model, const pruning_files& options,
-          change kind = change::values)
-      : model_(model), bar_(data_bytes(model)) {
-    begin(options, &options, kind, {});
-  }
+  rewrite(const model_source& model, const pruning_files& options)
+      : rewrite(model, options, &options, {}) {}
 
-  [[nodiscard]] const safetensors_model& model() const { return model_; }
-  [[nodiscard]] bool changes_tensors() const { return editor_.has_value(); }
-  sec::detail::model_editor& editor() { return editor_.value(); }
-  /// Of the safetensors files that the editor has made, once they are committed.
-  [[nodiscard]] std::int64_t file_bytes() const { return file_bytes_; }
+  [[nodiscard]] const model_source& model() const { return model_; }
+  [[nodiscard]] bool changes_tensors() const { return writing_.changes_tensors; }
+  sec::io::model_writer& writer() { return writer_; }
+  /// Of the files that hold the new tensors, once they are committed.
+  [[nodiscard]] std::int64_t file_bytes() const { return writer_.file_bytes(); }
   /// For a report that lists other tensors than those that changed, or whose input is packed.
   void count_tensors(std::int64_t changed, std::int64_t all) { counts_ = {changed, all}; }
   /// Counts a tensor that changes with another, and has no line in the report.
@@ -69,9 +62,7 @@ class rewrite {
 
   /// Gives the next bytes of a tensor.
   void append(const stored_tensor& tensor, std::span<const std::byte> bytes) {
-    if (writer_) {
-      writer_->append(tensor.name, bytes);
-    }
+    writer_.append(tensor.name, bytes);
     bar_.advance(bytes.size(), tensor.name);
   }
 
@@ -80,12 +71,7 @@ class rewrite {
 
   /// Copies the tensors that were given no bytes, and puts every file in place.
   void commit() {
-    if (editor_) {
-      file_bytes_ = static_cast<std::int64_t>(
-          editor_->finish([&](const stored_tensor& tensor) { bar_.advance(0, tensor.name); }));
-    } else if (writer_) {
-      writer_->finish();
-    }
+    writer_.finish([&](std::string_view name) { bar_.advance(0, name); });
     bar_.advance(data_bytes(model_), "saving");
     batch_.commit();
     bar_.clear();
@@ -120,11 +106,13 @@ class rewrite {
   }
 
  private:
-  void begin(const rewrite_options& options, const pruning_files* pruning, change kind,
-             const std::vector<std::filesystem::path>& written);
-  void note_files_left(const sec::detail::model_target& target);
+  rewrite(const model_source& model, const rewrite_options& options, const pruning_files* pruning,
+          sec::io::model_writer_options writing);
+  sec::io::model_writer checked_writer(const rewrite_options& options,
+                                       const pruning_files* pruning);
+  void note_files_left();
 
-  static std::size_t data_bytes(const safetensors_model& model) {
+  static std::size_t data_bytes(const model_source& model) {
     std::size_t total = 0;
     for (const stored_tensor& tensor : model.tensors()) {
       total += tensor.bytes.size();
@@ -133,15 +121,14 @@ class rewrite {
   }
 
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  const safetensors_model& model_;
+  const model_source& model_;
   progress bar_;
   output_batch batch_;
-  std::optional<sec::io::model_writer> writer_;      ///< None in a dry run.
-  std::optional<sec::detail::model_editor> editor_;  ///< In place of the writer.
-  std::int64_t file_bytes_ = 0;
+  std::vector<std::string> notes_;
+  sec::io::model_writer_options writing_;
+  sec::io::model_writer writer_;
   std::int64_t followers_ = 0;
   std::optional<std::pair<std::int64_t, std::int64_t>> counts_;
-  std::vector<std::string> notes_;
 };
 
 }  // namespace cli

@@ -13,7 +13,7 @@ class pack_run {
         ex_({.threads = options.threads}),
         model_(options.input),
         chosen_(model_.chosen(options)),
-        out_(model_.stored(), options, rewrite::change::tensors) {}
+        out_(model_.stored(), options, {.changes_tensors = true}) {}
 
   void run() {
     for (const packed_model::entry& tensor : chosen_) {
@@ -25,7 +25,6 @@ class pack_run {
       out_.bar().advance(static_cast<std::size_t>(tensor.packed->byte_count()),
                          tensor.unpacked->name);
     }
-    restore_plain_files(out_, model_.stored());
     out_.commit();
     if (negative_zeros_ > 0) {
       out_.note("met " + counted(negative_zeros_, "negative zero") +
@@ -37,9 +36,9 @@ class pack_run {
       out_.note(model_.is_packed() ? "the input is packed already"
                                    : "no tensor has zeros enough to shrink, so nothing is packed");
     }
-    const std::int64_t saved = file_bytes(model_.stored()) - out_.file_bytes();
+    const std::int64_t saved = model_.stored().file_bytes() - out_.file_bytes();
     out_.count_tensors(changed_, std::ssize(model_.entries()));
-    report_.print(out_, options_, file_bytes(model_.stored()),
+    report_.print(out_, options_, model_.stored().file_bytes(),
                   (saved < 0 ? "Added " : "Saved ") + counted(std::abs(saved), "byte"),
                   {{"negative_zeros", negative_zeros_}});
   }
@@ -57,18 +56,14 @@ class pack_run {
                           ? std::vector{*options_.form}
                           : std::vector{old.grid() ? codes : dense, two_of_four, bitmask, csr},
                       values.size() - zeros + (options_.exact ? negative : 0), options_.exact};
-    const std::optional<packed_record> packed =
-        old.grid() ? pack_smallest(ex_, *tensor.unpacked, old.quantized(ex_), how)
-                   : pack_smallest(ex_, *tensor.unpacked, values, how);
-    const stored_form form = packed ? packed->description().form : dense;
-    std::int64_t bytes = values.size() * size_of(values.dtype());
-    if (packed) {
-      remove_stored(out_, tensor);
-      bytes = add_packed(out_, *tensor.file, *packed);
-    } else if (old.form() != dense) {
-      remove_stored(out_, tensor);
-      add_unpacked(ex_, out_, tensor);
+    const std::optional<stored_size> packed =
+        old.grid() ? write_smallest(ex_, out_, *tensor.unpacked, old.quantized(ex_), how)
+                   : write_smallest(ex_, out_, *tensor.unpacked, values, how);
+    if (!packed && old.form() != dense) {
+      write_unpacked(ex_, out_, tensor);
     }
+    const auto [form, bytes] =
+        packed.value_or(stored_size{dense, values.size() * size_of(values.dtype())});
     changed_ += form != old.form() || bytes != old.byte_count() ? 1 : 0;
 
     nlohmann::ordered_json figures = describe(form, old.grid());
@@ -98,28 +93,23 @@ void run(const unpack_options& options) {
   const packed_model model(options.input);
   std::vector<packed_model::entry> chosen = model.chosen(options);
   std::erase_if(chosen, [](const auto& one) { return one.packed->form() == stored_form::dense; });
-  rewrite out(model.stored(), options, rewrite::change::tensors);
-  // All go first, since a tensor may have the name of another's part.
-  for (const packed_model::entry& tensor : chosen) {
-    remove_stored(out, tensor);
-  }
+  rewrite out(model.stored(), options, {.changes_tensors = true});
   size_report report;
   std::int64_t weights = 0;
   for (const packed_model::entry& tensor : chosen) {
     const sec::io::packed_tensor& old = *tensor.packed;
-    add_unpacked(ex, out, tensor);
+    write_unpacked(ex, out, tensor);
     weights += old.size();
     report.add(*tensor.unpacked, form_text(old.form(), old.grid()), old.byte_count(),
                old.size() * size_of(old.floating_dtype().value()),
                describe(old.form(), old.grid()));
   }
-  restore_plain_files(out, model.stored());
   out.commit();
   if (!model.is_packed()) {
     out.note("the input is not packed, so the output is a copy");
   }
   out.count_tensors(std::ssize(chosen), std::ssize(model.entries()));
-  report.print(out, options, file_bytes(model.stored()), "Unpacked " + counted(weights, "weight"));
+  report.print(out, options, model.stored().file_bytes(), "Unpacked " + counted(weights, "weight"));
 }
 
 }  // namespace cli

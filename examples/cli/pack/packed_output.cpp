@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <variant>
 
 #include <secateur/cpu/backend.hpp>
 
@@ -35,8 +36,8 @@ std::int64_t cost_of(stored_form form, const stored_tensor& unpacked, const sec:
 
 /// Nothing if the smallest form is not a sparse one.
 template <class In>
-std::optional<packed_record> pack_sparse(sec::cpu& ex, const stored_tensor& unpacked, const In& in,
-                                         int bits, packing how) {
+std::optional<stored_size> write_sparse(sec::cpu& ex, rewrite& out, const stored_tensor& unpacked,
+                                        const In& in, int bits, packing how) {
   const auto cost = [&](stored_form form) {
     return cost_of(form, unpacked, in.shape(), bits, how.survivors);
   };
@@ -47,94 +48,59 @@ std::optional<packed_record> pack_sparse(sec::cpu& ex, const stored_tensor& unpa
     return std::pair(cost(a), a) < std::pair(cost(b), b);
   });
   const sec::pack_options options{.keep_negative_zero = how.keep_negative_zero};
+  std::variant<std::monostate, sec::bitmask_tensor<>, sec::two_of_four_tensor<>, sec::csr_tensor<>>
+      made;
   for (const stored_form form : how.forms) {
     try {
-      switch (form) {
-        case stored_form::bitmask:
-          return packed_record(unpacked, sec::pack_bitmask(ex, in, options));
-        case stored_form::two_of_four:
-          return packed_record(unpacked, sec::pack_two_of_four(ex, in, options));
-        case stored_form::csr:
-          return packed_record(unpacked, sec::pack_csr(ex, in, options));
-        default:
-          return {};
+      if (form == stored_form::bitmask) {
+        made = sec::pack_bitmask(ex, in, options);
+      } else if (form == stored_form::two_of_four) {
+        made = sec::pack_two_of_four(ex, in, options);
+      } else if (form == stored_form::csr) {
+        made = sec::pack_csr(ex, in, options);
       }
     } catch (const sec::error& refusal) {
       // A form that cannot hold the tensor says so before it gathers any value.
       if (form == how.forms.back()) {
-        throw std::runtime_error("tensor \"" + unpacked.name +
-                                 "\": " + std::string(refusal.cause()));
+        throw std::runtime_error(named(unpacked.name) + ": " + std::string(refusal.cause()));
       }
+      continue;
     }
+    const auto write = [&]<class Packed>(Packed& tensor) -> std::optional<stored_size> {
+      if constexpr (std::is_same_v<Packed, std::monostate>) {
+        return {};
+      } else {
+        return stored_size{form, out.writer().pack(unpacked.name, std::move(tensor))};
+      }
+    };
+    return std::visit(write, made);
   }
   return {};
 }
 
-std::string description_key(const std::string& name) {
-  return std::string(sec::detail::packed_description_prefix) + name;
-}
-
 }  // namespace
 
-std::optional<packed_record> pack_smallest(sec::cpu& ex, const stored_tensor& unpacked,
-                                           const sec::any_view<>& values, const packing& how) {
-  return pack_sparse(ex, unpacked, values, 8 * size_of(values.dtype()), how);
+std::optional<stored_size> write_smallest(sec::cpu& ex, rewrite& out, const stored_tensor& unpacked,
+                                          const sec::any_view<>& values, const packing& how) {
+  return write_sparse(ex, out, unpacked, values, 8 * size_of(values.dtype()), how);
 }
 
-packed_record pack_smallest(sec::cpu& ex, const stored_tensor& unpacked,
-                            sec::quantized_tensor<> codes, const packing& how) {
-  std::optional<packed_record> sparse =
-      pack_sparse(ex, unpacked, codes, codes.params().grid().bits(), how);
-  return sparse ? std::move(*sparse) : packed_record(unpacked, std::move(codes));
+stored_size write_smallest(sec::cpu& ex, rewrite& out, const stored_tensor& unpacked,
+                           sec::quantized_tensor<> codes, const packing& how) {
+  const std::optional<stored_size> sparse =
+      write_sparse(ex, out, unpacked, codes, codes.params().grid().bits(), how);
+  return sparse
+             ? *sparse
+             : stored_size{stored_form::codes, out.writer().pack(unpacked.name, std::move(codes))};
 }
 
-std::int64_t add_packed(rewrite& out, const sec::io::safetensors_file& file,
-                        const packed_record& tensor) {
-  sec::io::metadata& text = out.editor().metadata_of(file);
-  // With its old header, a file unpacks to the bytes that it had.
-  const auto header = file.header_bytes().subspan(8);
-  if (!text.contains(sec::detail::packed_version_key) &&
-      header.size() <= sec::io::max_header_bytes / 10) {
-    text[sec::detail::packed_header_key].assign(reinterpret_cast<const char*>(header.data()),
-                                                header.size());
-  }
-  tensor.describe_in(text);
-  std::int64_t bytes = 0;
-  for (const stored_tensor& part : tensor.parts()) {
-    out.editor().add(file, part);
-    bytes += std::ssize(part.bytes);
-  }
-  return bytes;
-}
-
-void remove_stored(rewrite& out, const packed_model::entry& tensor) {
-  for (const stored_tensor* part : tensor.packed->parts()) {
-    out.editor().remove(part->name);
-  }
-  out.editor().metadata_of(*tensor.file).erase(description_key(tensor.unpacked->name));
-}
-
-void add_unpacked(sec::cpu& ex, rewrite& out, const packed_model::entry& tensor) {
-  out.editor().add(*tensor.file, *tensor.unpacked, [&ex, &out, tensor](const auto& take) {
+void write_unpacked(sec::cpu& ex, rewrite& out, const packed_model::entry& tensor) {
+  out.writer().replace_later(tensor.unpacked->name, [&ex, &out, tensor] {
     std::vector<std::byte> buffer;
     values_of(ex, tensor, buffer);
-    take(buffer);
     out.bar().advance(static_cast<std::size_t>(tensor.packed->byte_count()), tensor.unpacked->name);
+    return buffer;
   });
-}
-
-void restore_plain_files(rewrite& out, const safetensors_model& model) {
-  for (const sec::io::safetensors_file& file : model.files()) {
-    if (!file.metadata().contains(sec::detail::packed_version_key)) {
-      continue;
-    }
-    sec::io::metadata& text = out.editor().metadata_of(file);
-    const auto first = text.lower_bound(description_key(""));
-    if (first == text.end() || !first->first.starts_with(description_key(""))) {
-      out.editor().prefer_header(file, text[sec::detail::packed_header_key]);
-      std::erase_if(text, [](const auto& one) { return sec::detail::is_packed_key(one.first); });
-    }
-  }
 }
 
 }  // namespace cli

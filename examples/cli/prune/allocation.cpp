@@ -6,10 +6,10 @@
 
 #include <secateur/secateur.hpp>
 
+#include "report/text.hpp"
+
 namespace cli {
 namespace {
-
-using sec::detail::named;
 
 sec::rule rule_for(const prune_options& options) {
   sec::rule result;
@@ -47,7 +47,7 @@ void require_no_nan(const std::string& subject, const sec::any_view<>& values) {
   }
 }
 
-void require_gradient(const prune_options& options, const safetensors_model& gradients,
+void require_gradient(const prune_options& options, const model_source& gradients,
                       const std::string& name, const stored_tensor& like) {
   const stored_tensor* const gradient = gradients.find(name);
   if (gradient == nullptr) {
@@ -72,7 +72,7 @@ std::string expert_name(const layer& stack, std::int64_t expert) {
 
 sec::pruner rank_layers(engine& device, const prune_options& options,
                         std::span<const layer> weights, const model_roles& roles,
-                        const safetensors_model* gradients) {
+                        const model_source* gradients) {
   layer_model model(gradients);
   sec::recipe all;
   std::vector<std::string>& names = all.rules.emplace_back(rule_for(options)).names;
@@ -115,7 +115,7 @@ sec::pruner rank_layers(engine& device, const prune_options& options,
 }  // namespace
 
 void require_prunable(const prune_options& options, const layer& weight,
-                      const safetensors_model* gradients) {
+                      const model_source* gradients) {
   const stored_tensor& tensor = *weight.tensor;
   const std::int64_t rank = std::ssize(tensor.shape);
   const int axis = options.axis.value_or(0);
@@ -147,12 +147,12 @@ void require_prunable(const prune_options& options, const layer& weight,
 bool prunes_outputs(const prune_options& options, const layer& weight) {
   return options.by_channels() &&
          (!options.axis || sec::tiling(weight.extents, sec::channels{*options.axis}) ==
-                               sec::tiling(weight.extents, sec::detail::outputs_of(weight.plan())));
+                               sec::tiling(weight.extents, sec::output_unit(weight.plan())));
 }
 
 allocation::allocation(sec::cpu& ex, engine& device, const prune_options& options,
                        std::span<const layer> weights, const model_roles& roles,
-                       const safetensors_model* gradients)
+                       const model_source* gradients)
     : ex_(ex) {
   if (options.within == scope::global && options.by == method::level &&
       rank_elements(device, options.sparsity, weights)) {

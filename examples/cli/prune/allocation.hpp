@@ -14,7 +14,7 @@ namespace cli {
 
 /// Refuses, before any work is done, a tensor that the options cannot be applied to.
 void require_prunable(const prune_options& options, const layer& weight,
-                      const safetensors_model* gradients);
+                      const model_source* gradients);
 
 /// Whether whole outputs go, which takes the entries of a bias with them.
 bool prunes_outputs(const prune_options& options, const layer& weight);
@@ -24,7 +24,7 @@ class allocation {
  public:
   allocation(sec::cpu& ex, engine& device, const prune_options& options,
              std::span<const layer> weights, const model_roles& roles,
-             const safetensors_model* gradients);
+             const model_source* gradients);
 
   /// By the name of a layer or of its bias.
   [[nodiscard]] const sec::mask<>& of(const std::string& name);

@@ -10,7 +10,7 @@ namespace cli {
 namespace {
 
 /// The masks that the options leave, each checked against its tensor.
-std::map<const stored_tensor*, sec::mask_view<>> match_masks(const safetensors_model& model,
+std::map<const stored_tensor*, sec::mask_view<>> match_masks(const model_source& model,
                                                              const sec::io::named_masks& masks,
                                                              const apply_options& options) {
   require_globs_match(model.tensors(), options);
@@ -51,7 +51,7 @@ std::map<const stored_tensor*, sec::mask_view<>> match_masks(const safetensors_m
 
 void run(const apply_options& options) {
   sec::cpu ex({.threads = options.threads});
-  const safetensors_model model = open_unpacked(options.input);
+  const model_source model = open_unpacked(options.input);
   require_unpacked(sec::io::safetensors_file(options.masks), options.masks);
   const sec::io::checkpoint saved(options.masks);
   require_apart(options.masks, "OUT", options.output);

@@ -22,7 +22,7 @@ class prune_run {
         roles_(model_),
         gradients_(options.gradients.empty()
                        ? nullptr
-                       : std::make_unique<safetensors_model>(open_unpacked(options.gradients))),
+                       : std::make_unique<model_source>(open_unpacked(options.gradients))),
         weights_(checked_weights()),
         out_(model_, options),
         masked_(ex_, out_) {}
@@ -93,7 +93,7 @@ class prune_run {
       return false;
     }
     const std::int64_t outputs =
-        sec::tiling(weight.extents, sec::detail::outputs_of(weight.plan())).grid().size();
+        sec::tiling(weight.extents, sec::output_unit(weight.plan())).grid().size();
     const std::size_t most_axes = weight.axes().batch ? 2 : 1;
     if (!bias->floating_dtype() || bias->size() != outputs || bias->shape.empty() ||
         bias->shape.size() > most_axes) {
@@ -118,9 +118,9 @@ class prune_run {
   const prune_options& options_;
   sec::cpu ex_;
   std::unique_ptr<engine> engine_;
-  safetensors_model model_;
+  model_source model_;
   model_roles roles_;
-  std::unique_ptr<safetensors_model> gradients_;
+  std::unique_ptr<model_source> gradients_;
   std::vector<std::string> notes_;
   std::vector<layer> weights_;
   rewrite out_;

@@ -40,7 +40,7 @@ void drop_stated_doubts(const sec::recipe& given, std::vector<layer>& layers) {
   }
 }
 
-std::vector<layer> layers_in(const safetensors_model& file, const sec::recipe& given) {
+std::vector<layer> layers_in(const model_source& file, const sec::recipe& given) {
   const model_roles roles(file);
   std::vector<layer> layers;
   layers.reserve(file.tensors().size());
@@ -51,7 +51,7 @@ std::vector<layer> layers_in(const safetensors_model& file, const sec::recipe& g
   return layers;
 }
 
-layer_model model_of(const std::vector<layer>& layers, const safetensors_model* gradients) {
+layer_model model_of(const std::vector<layer>& layers, const model_source* gradients) {
   layer_model result(gradients);
   for (const layer& one : layers) {
     result.add(one);
@@ -90,7 +90,7 @@ class recipe_run {
         file_(open_unpacked(options.input)),
         gradients_(options.gradients.empty()
                        ? nullptr
-                       : std::make_unique<safetensors_model>(open_unpacked(options.gradients))),
+                       : std::make_unique<model_source>(open_unpacked(options.gradients))),
         layers_(layers_in(file_, recipe_)),
         model_(model_of(layers_, gradients_.get())),
         plan_(checked_plan()),
@@ -279,8 +279,8 @@ class recipe_run {
   sec::cpu ex_;
   std::unique_ptr<engine> engine_;
   sec::recipe recipe_;
-  safetensors_model file_;
-  std::unique_ptr<safetensors_model> gradients_;
+  model_source file_;
+  std::unique_ptr<model_source> gradients_;
   std::vector<layer> layers_;
   layer_model model_;
   std::vector<sec::tensor_plan> plan_;
@@ -302,7 +302,7 @@ std::vector<sec::tensor_plan> stated_by(const std::string& recipe, std::vector<l
   for (const layer& one : layers) {
     plans.push_back(one.plan());
   }
-  sec::detail::state_facts(given, plans);
+  sec::state_facts(given, plans);
   drop_stated_doubts(given, layers);
   return plans;
 }

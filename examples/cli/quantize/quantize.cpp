@@ -81,7 +81,7 @@ class quantize_run {
       const std::int64_t rows = weight.extents.rank() < 2 ? 1 : weight.extents[0];
       return quantized_.write(tensor, {values, type, {rows, tensor.size() / rows}}, options_);
     }
-    const sec::unit per = sec::detail::scales_of(rule_.quantize.value(), weight.plan());
+    const sec::unit per = sec::scale_unit(rule_.quantize.value(), weight.plan());
     return quantized_.write(tensor, {values, type, weight.extents},
                             {options_.grid, per, options_.observer});
   }
@@ -89,7 +89,7 @@ class quantize_run {
   const quantize_options& options_;
   sec::cpu ex_;
   std::unique_ptr<engine> engine_;
-  safetensors_model model_;
+  model_source model_;
   sec::rule rule_;
   std::vector<layer> weights_;
   rewrite out_;

@@ -182,21 +182,20 @@ void quantized_output::write_codes(const stored_tensor& tensor, const sec::any_v
   const packing how{{stored_form::codes, stored_form::bitmask},
                     result.weights - result.zeros + result.negative_zeros,
                     true};
-  const packed_record codes = pack_smallest(ex_, tensor, sec::convert(ex_, values, params), how);
-  const sec::io::safetensors_file& file = *out_.editor().file_of(tensor.name);
-  out_.editor().remove(tensor.name);
-  result.form = codes.description().form;
-  result.bytes = add_packed(out_, file, codes);
+  const stored_size stored =
+      write_smallest(ex_, out_, tensor, sec::convert(ex_, values, params), how);
+  result.form = stored.form;
+  result.bytes = stored.bytes;
 }
 
-void quantized_output::report_size(const safetensors_model& model, nlohmann::ordered_json& total) {
+void quantized_output::report_size(const model_source& model, nlohmann::ordered_json& total) {
   if (!left_dense_.empty()) {
     out_.note("wrote " + listed(left_dense_) +
               " rounded but not as codes, since a normed filter of zeros needs a direction that is "
               "on no grid");
   }
   if (out_.changes_tensors()) {
-    const std::int64_t before = file_bytes(model);
+    const std::int64_t before = model.file_bytes();
     const std::int64_t after = out_.file_bytes();
     total.update(size_figures(before, after));
     out_.note("the packed model takes " + counted(after, "byte") + ", which is " +

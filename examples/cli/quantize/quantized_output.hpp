@@ -41,7 +41,7 @@ class quantized_output {
                          const grid_choice& choice);
 
   /// With --packed, notes the size of the files and adds it to the JSON. Call it after the commit.
-  void report_size(const safetensors_model& model, nlohmann::ordered_json& total);
+  void report_size(const model_source& model, nlohmann::ordered_json& total);
 
  private:
   /// Calls `take` with the rounded bytes in order. With --packed it returns the parameters.

@@ -14,15 +14,6 @@ inline nlohmann::ordered_json size_figures(std::int64_t before, std::int64_t aft
   return {{"bytes_before", before}, {"bytes_after", after}, {"bytes_saved", before - after}};
 }
 
-/// Of the safetensors files, with their headers.
-inline std::int64_t file_bytes(const safetensors_model& model) {
-  std::int64_t bytes = 0;
-  for (const sec::io::safetensors_file& file : model.files()) {
-    bytes += std::ssize(file.bytes());
-  }
-  return bytes;
-}
-
 /// The report of a command that changes how tensors are stored, and not their values.
 class size_report {
  public:

@@ -4,11 +4,9 @@
 #include <cmath>
 #include <cstdio>
 
-#include <secateur/core/text.hpp>
-
 namespace cli {
 
-std::string printable(std::string_view text) { return secateur::detail::printable(text); }
+std::string named(const std::string& tensor) { return "tensor \"" + tensor + '"'; }
 
 std::size_t display_width(std::string_view text) {
   return static_cast<std::size_t>(

@@ -8,11 +8,14 @@
 #include <string_view>
 #include <vector>
 
+#include <secateur/io/stored_tensor.hpp>
+
 namespace cli {
 
-/// The text with control characters, bidirectional marks and bytes that are not UTF-8 spelled out,
-/// so that a name from a file stays text on one line.
-std::string printable(std::string_view text);
+using secateur::io::printable;
+
+/// As `tensor "fc.weight"`.
+std::string named(const std::string& tensor);
 
 /// The number of code points.
 std::size_t display_width(std::string_view text);

@@ -1,4 +1,5 @@
 #include "checkpoints.hpp"
+#include "globs.hpp"
 #include "kinds.hpp"
 #include "quantized.hpp"
 #include "ranges.hpp"
@@ -16,6 +17,7 @@ NB_MODULE(_native, scope) {
   start_executors(0, false);
 
   bind_kinds(scope);
+  bind_globs(scope);
   nb::class_<held_model>(scope, "Model")
       .def(nb::init<>())
       .def("add", &held_model::add, nb::arg("name"), nb::arg("values"),

@@ -8,23 +8,23 @@
 #include <vector>
 
 #include <secateur/io/recipe_file.hpp>
-#include <secateur/model/run/shrink.hpp>
+#include <secateur/model/plan/channel_classes.hpp>
+#include <secateur/model/plan/queries.hpp>
 
 #include "executors.hpp"
 
 namespace native {
 
-using sec::detail::channel_classes;
-using sec::detail::channel_ids;
+using sec::channel_classes;
+using sec::channel_ids;
 
 /// Each tensor is its rows, columns and groups.
 inline std::vector<sec::shrink_plan> plans_of(
     channel_classes& self, const std::vector<std::tuple<channel_ids, channel_ids, int>>& tensors,
     const channel_ids& going) {
-  std::vector<sec::detail::tensor_channels> all;
+  std::vector<sec::tensor_channels> all;
   for (const auto& one : tensors) {
-    all.push_back(
-        sec::detail::tensor_channels{std::get<0>(one), std::get<1>(one), std::get<2>(one)});
+    all.push_back(sec::tensor_channels{std::get<0>(one), std::get<1>(one), std::get<2>(one)});
   }
   return self.plans(std::move(all), going);
 }
@@ -32,23 +32,11 @@ inline std::vector<sec::shrink_plan> plans_of(
 /// For each tensor that a rule selects: that rule's position, and whether it prunes the outputs.
 inline std::map<std::string, std::pair<std::size_t, bool>> rules_of(const held_model& model,
                                                                     const std::string& json) {
-  namespace detail = sec::detail;
-  const sec::recipe given = sec::io::parse_recipe(json);
-  std::vector<sec::tensor_plan> tensors = detail::describe(model.tensors);
-  detail::state_facts(given, tensors);
-  const detail::rule_assignment assigned(given, tensors);
+  const auto matches = sec::match_rules(model.tensors, sec::io::parse_recipe(json));
   std::map<std::string, std::pair<std::size_t, bool>> result;
-  for (const sec::tensor_plan& one : tensors) {
-    if (one.rule) {
-      const sec::rule& own = given.rules[*one.rule];
-      const sec::tensor_plan& layer = tensors[assigned.selected_as[one.owner]];
-      const auto by_outputs = [&] {
-        const sec::tiling laid(one.shape, detail::lay_over(detail::unit_of(own), layer));
-        return laid == sec::tiling(one.shape, detail::outputs_of(one));
-      };
-      const bool whole = one.shape.rank() == 1 || detail::is_by_channels(detail::unit_of(own));
-      result[one.name] = std::pair(*one.rule, detail::is_ranked(given, one) && whole &&
-                                                  detail::about_tensor(one.name, by_outputs));
+  for (std::size_t t = 0; t < matches.size(); ++t) {
+    if (const auto& one = matches[t]) {
+      result[model.tensors.tensors()[t].name] = std::pair(one->rule, one->prunes_outputs);
     }
   }
   return result;
@@ -65,7 +53,7 @@ inline std::vector<std::uint8_t> nonzero_channels(nb::handle array, int axis, in
   array_holder arrays;
   const sec::any_tensor values = arrays.view(array);
   return run_on(values.location(),
-                [&](auto& ex) { return sec::detail::nonzero_channels(ex, values, axis, groups); });
+                [&](auto& ex) { return sec::nonzero_channels(ex, values, axis, groups); });
 }
 
 inline void bind_shrinking(nb::module_& scope) {

@@ -1,7 +1,6 @@
 """A recipe, or NNI's list, as it applies to one `nn.Module`."""
 
-import fnmatch
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -9,7 +8,7 @@ from torch import nn
 from . import _native, _nni
 from ._computed import computed_from
 from ._modules import Slot, find_slots
-from ._native import Error
+from ._native import Error, Names
 from ._recipes import Recipe, normal_form
 from ._reports import Planned
 from ._roles import roles_of
@@ -17,22 +16,14 @@ from ._siblings import siblings_in
 from ._views import is_plain, not_plain
 
 
-def _matching(glob: str, names: Collection[str]) -> list[str]:
-    if glob in names or not set(glob) & set("*?["):
-        return [glob] if glob in names else []
-    return fnmatch.filter(names, glob)
-
-
-def _with_sources(
-    globs: list[str], sources: Mapping[str, str], stored: Collection[str]
-) -> list[str]:
+def _with_sources(globs: list[str], sources: Mapping[str, str], stored: Names) -> list[str]:
     """A computed weight answers to its own name, though the `state_dict` has only its source."""
-    names = []
+    names, computed = [], Names(list(sources))
     for glob in globs:
-        weights = _matching(glob, sources)
-        if not weights or _matching(glob, stored):
+        weights, found = computed.matching(glob), set(stored.matching(glob))
+        if not weights or found:
             names.append(glob)
-        names += [sources[one] for one in weights if not fnmatch.fnmatchcase(sources[one], glob)]
+        names += [sources[one] for one in weights if sources[one] not in found]
     return list(dict.fromkeys(names))
 
 
@@ -54,9 +45,10 @@ def recipe_for(
     slots = find_slots(model)
     found = (computed_from(slot) for slot in slots.values())
     if sources := {one.weight.name: one.source.name for one in found if one is not None}:
+        stored = Names(list(slots))
         for entry in (*full["rules"], *full.get("couplings", ()), *full.get("layers", ())):
             if "names" in entry:
-                entry["names"] = _with_sources(entry["names"], sources, slots)
+                entry["names"] = _with_sources(entry["names"], sources, stored)
     return normal_form(full | {"siblings": siblings_in(model, slots, full)})
 
 
@@ -69,9 +61,9 @@ def require_workable(
     slots: Mapping[str, Slot], described: _native.Model, recipe: Mapping[str, Any], text: str
 ) -> None:
     """Refuses what the recipe selects and cannot be done to a module."""
-    roles = None
+    roles, stored = None, Names(list(slots))
     globs = (glob for entry in recipe.get("layers", ()) for glob in entry.get("names", "*"))
-    stated = {name for glob in globs for name in _matching(glob, slots)}
+    stated = {name for glob in globs for name in stored.matching(glob)}
     named = {name for rule in recipe["rules"] for name in rule.get("names", ())}
     for one in (Planned(*fields) for fields in _native.plan_for(described, text)):
         if one.rule is None or not (one.masked or one.quantized):

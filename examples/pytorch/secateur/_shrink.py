@@ -1,6 +1,5 @@
 """Smaller dense layers from pruned channels."""
 
-import fnmatch
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -98,10 +97,9 @@ def _going(ledger: Ledger, slots: Sequence[Slot], exclude: Sequence[str]) -> lis
 
     excluded: set[str] = set()
     by_name = {slot.name: slot for slot in slots}
+    names = _native.Names(list(by_name))
     for glob in exclude:
-        found = [
-            by_name[name] for name in ([glob] if glob in by_name else fnmatch.filter(by_name, glob))
-        ]
+        found = [by_name[name] for name in names.matching(glob)]
         if not found:
             raise Error(f'secateur: "{glob}" matches no tensor of the model')
         for slot in found:

@@ -3,95 +3,23 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
+#include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
-#include <tuple>
+#include <utility>
 #include <vector>
 
-#include "secateur/io/detail/model_folder/editor.hpp"
-#include "secateur/io/detail/transformers/loader.hpp"
-#include "secateur/packed/pack_quantized.hpp"
+#include "secateur/io/detail/transformers/scheme_choice.hpp"
+#include "secateur/io/model_writer.hpp"
+#include "secateur/model/describe/model.hpp"
 
 // Model folders in the `pack-quantized` format of compressed-tensors, which transformers loads.
 
-namespace SECATEUR_NAMESPACE {
-namespace detail {
-
-inline nlohmann::ordered_json config_group(const pack_quantized_scheme& scheme) {
-  using strategy = pack_quantized_scheme::strategy_type;
-  constexpr const char* strategies[] = {"tensor", "channel", "group"};
-  nlohmann::ordered_json weights{{"type", "int"},
-                                 {"num_bits", scheme.bits},
-                                 {"symmetric", scheme.symmetric},
-                                 {"strategy", strategies[static_cast<int>(scheme.strategy)]},
-                                 {"group_size", nullptr},
-                                 {"dynamic", false}};
-  if (scheme.strategy == strategy::group) {
-    weights["group_size"] = scheme.group_size;
-  }
-  return {{"format", "pack-quantized"},
-          {"weights", weights},
-          {"input_activations", nullptr},
-          {"output_activations", nullptr}};
-}
-
-using module_schemes = std::map<std::string, pack_quantized_scheme>;
-
-/// One entry for each scheme, whose targets are the names of its modules.
-inline std::vector<nlohmann::ordered_json> config_groups(const module_schemes& modules) {
-  using strategy = pack_quantized_scheme::strategy_type;
-  std::set<std::tuple<int, bool, std::int64_t>> in_groups;
-  for (const auto& [name, scheme] : modules) {
-    if (scheme.strategy == strategy::group) {
-      in_groups.emplace(scheme.bits, scheme.symmetric, scheme.group_size);
-    }
-  }
-  std::vector<nlohmann::ordered_json> schemes;
-  std::vector<nlohmann::ordered_json> groups;
-  for (auto [name, scheme] : modules) {
-    // A row as long as one group has the same tensors either way, and some loaders take only one
-    // scheme for a model.
-    if (scheme.strategy == strategy::channel &&
-        in_groups.contains({scheme.bits, scheme.symmetric, scheme.group_size})) {
-      scheme.strategy = strategy::group;
-    }
-    const nlohmann::ordered_json group = config_group(scheme);
-    const auto place = std::find(schemes.begin(), schemes.end(), group) - schemes.begin();
-    if (place == std::ssize(schemes)) {
-      groups.push_back(schemes.emplace_back(group));
-    }
-    (*(groups.begin() + place))["targets"].push_back(name);
-  }
-  return groups;
-}
-
-inline nlohmann::ordered_json config_entry(const std::vector<nlohmann::ordered_json>& groups,
-                                           const std::vector<std::string>& ignored) {
-  auto named = nlohmann::ordered_json::object();
-  for (const nlohmann::ordered_json& group : groups) {
-    named[concat("group_", named.size())] = group;
-  }
-  return {{"quant_method", "compressed-tensors"},
-          {"format", "pack-quantized"},
-          {"quantization_status", "compressed"},
-          {"config_groups", named},
-          {"ignore", ignored}};
-}
-
-/// Under any scheme for the experts but FP8, transformers drops the dense tensors that it stacks or
-/// joins. This one is for the experts, and matches no module.
-inline nlohmann::ordered_json dense_experts_group() {
-  const nlohmann::ordered_json weights{{"type", "float"}, {"num_bits", 8}, {"strategy", "tensor"}};
-  return {{"format", "float-quantized"},
-          {"weights", weights},
-          {"targets", std::vector<std::string>{"re:(?!)experts are dense"}}};
-}
-
-}  // namespace detail
-
-namespace io {
+namespace SECATEUR_NAMESPACE::io {
 
 /// The JSON for the "quantization_config" entry of a model's config.json. Keys are the names of
 /// modules in the loaded model, such as "model.layers.0.mlp.up_proj". `ignored` are those with a
@@ -101,95 +29,6 @@ namespace io {
     const std::vector<std::string>& ignored = {}) {
   return detail::json_text(detail::config_entry(detail::config_groups(modules), ignored), 2);
 }
-
-}  // namespace io
-
-namespace detail {
-
-/// Gathers what config.json must say, while the weights go to an editor.
-class pack_quantized_modules {
- public:
-  /// Returns the bytes of the new tensors.
-  std::size_t add(model_editor& editor, const io::safetensors_file& file, const std::string& module,
-                  const pack_quantized_tensor<host>& weight) {
-    std::size_t bytes = 0;
-    const auto put = [&](const char* part, const any_tensor& values) {
-      const auto stored = io::stored_tensor::of(module + part, values);
-      editor.add(file, stored);
-      bytes += stored.bytes.size();
-    };
-    put(".weight_packed", weight.weight_packed());
-    put(".weight_scale", weight.weight_scale());
-    put(".weight_shape", tensor_view<const std::int64_t>{weight.weight_shape().begin(), {2}});
-    if (const std::optional<any_tensor> zero_points = weight.weight_zero_point()) {
-      put(".weight_zero_point", *zero_points);
-    }
-    schemes_[module] = weight.scheme();
-    return bytes;
-  }
-
-  /// Tells of a tensor of the model, whether it is added or not.
-  void mention(const std::string& name, std::size_t rank) {
-    if (const std::string module = module_of_weight(name); rank == 2 && !module.empty()) {
-      matrices_.insert(module);
-    }
-  }
-
-  [[nodiscard]] bool empty() const { return schemes_.empty(); }
-
-  /// The new config.json. Refuses what the loader would not take.
-  [[nodiscard]] std::string config_text(const transformers_loader& loader) const {
-    std::vector<std::string> ignored;
-    std::copy_if(matrices_.begin(), matrices_.end(), std::back_inserter(ignored),
-                 [&](const std::string& module) { return !schemes_.contains(module); });
-    const bool by_name = loader.must_go_by_name() || config_groups(schemes_).size() > 1;
-    module_schemes experts;
-    module_schemes others;
-    for (const auto& [module, scheme] : schemes_) {
-      if (by_name && !(loader.may_go_by_name() && loader.takes_packed_by_name(module))) {
-        fail("transformers cannot load ", in_quotes(module), " of ", loader.families(), " packed",
-             loader.must_go_by_name() ? "" : " in a model with several schemes; give all one");
-      }
-      (is_expert(module) ? experts : others)[module] = scheme;
-    }
-
-    std::vector<nlohmann::ordered_json> groups = config_groups(others);
-    // If a user asks for "dequantize", the first scheme is applied to all. The one with most bits
-    // then fails, where another could give wrong values.
-    const auto bits = [](const auto& group) { return group["weights"]["num_bits"]; };
-    std::sort(groups.begin(), groups.end(),
-              [&](const auto& a, const auto& b) { return bits(a) > bits(b); });
-    for (nlohmann::ordered_json& group : groups) {
-      if (loader.finds_names()) {
-        group["targets"] = std::vector{loader.target_for(group["targets"])};
-      }
-    }
-    const auto dense_expert = std::ranges::find_if(ignored, is_expert);
-    if (!experts.empty()) {
-      std::vector<nlohmann::ordered_json> stacked = config_groups(experts);
-      if (dense_expert != ignored.end() || stacked.size() > 1 ||
-          !experts.begin()->second.symmetric) {
-        fail("transformers loads the experts of ", loader.families(), ", such as ",
-             in_quotes(experts.begin()->first), ", packed only if all have one symmetric scheme");
-      }
-      stacked[0]["targets"] = std::vector<std::string>{R"(re:.*\.experts\.\d+\..*)"};
-      groups.push_back(stacked[0]);
-    } else if (dense_expert != ignored.end() || loader.joins_tensors()) {
-      groups.push_back(dense_experts_group());
-    }
-    nlohmann::ordered_json entry = config_entry(groups, ignored);
-    entry["dequantize"] = !by_name;
-    return loader.with_quantization(json_text(entry, 2));
-  }
-
- private:
-  module_schemes schemes_;
-  std::set<std::string> matrices_{"lm_head"};  // which is in no file when it is tied
-};
-
-}  // namespace detail
-
-namespace io {
 
 struct compressed_tensors_options {
   /// Writes a family too that transformers is not known to load with packed weights.
@@ -204,11 +43,19 @@ class compressed_tensors_writer {
   compressed_tensors_writer(file_batch& batch, const safetensors_model& source,
                             const std::filesystem::path& target,
                             const compressed_tensors_options& options = {})
-      : batch_(batch),
-        source_(source),
-        target_(target),
-        loader_(source, options.unverified),
-        editor_(&batch, source, target, {detail::model_config_name}) {}
+      : loader_(source, options.unverified),
+        own_(std::make_unique<model_writer>(batch, source, target, writing())),
+        files_(own_.get()) {}
+
+  /// Through a writer of your own, which may change other tensors too. It must have the options of
+  /// `writing()`, or those of a dry run of them, and outlive this one.
+  explicit compressed_tensors_writer(model_writer& files,
+                                     const compressed_tensors_options& options = {})
+      : loader_(files.source(), options.unverified), files_(&files) {}
+
+  [[nodiscard]] static model_writer_options writing() {
+    return model_writer_options{.changes_tensors = true, .own_files = {detail::model_config_name}};
+  }
 
   /// Whether transformers takes that weight packed. It does not take one that it splits, for one.
   [[nodiscard]] bool can_replace(const std::string& name) const {
@@ -219,11 +66,11 @@ class compressed_tensors_writer {
 
   /// Puts `weight` in the place of the tensor "MODULE.weight", whose shape and dtype it must have.
   /// The module must be a Linear whose weight nothing shares. `weight` need not outlast the call.
-  void replace(const std::string& name, const pack_quantized_tensor<host>& weight) {
+  /// Returns the bytes of the new tensors.
+  std::int64_t replace(const std::string& name, const pack_quantized_tensor<host>& weight) {
     const std::string module = detail::module_of_weight(name);
-    const stored_tensor* const old = source_.find(name);
-    const safetensors_file* const file = editor_.file_of(name);
-    if (module.empty() || old == nullptr || file == nullptr) {
+    const stored_tensor* const old = files_->find(name);
+    if (module.empty() || old == nullptr || schemes_.contains(module)) {
       detail::fail("the model has no weight ", detail::in_quotes(name), " left to replace");
     }
     if (!can_replace(name)) {
@@ -231,36 +78,160 @@ class compressed_tensors_writer {
                    " packed");
     }
     const dtype type = weight.weight_scale().dtype();
-    if (old->floating_dtype() != type || old->view().shape() != weight.weight_shape()) {
+    if (old->floating_dtype() != type || shape(old->shape) != weight.weight_shape()) {
       detail::fail("tensor ", detail::in_quotes(name), " is ", old->dtype, " ", old->shape_text(),
                    " but its replacement is for ", type, " ", weight.weight_shape());
     }
-    modules_.add(editor_, *file, module, weight);
-    editor_.remove(name);
+    std::vector<stored_tensor> parts;
+    std::int64_t bytes = 0;
+    const auto put = [&](const char* ending, const any_tensor& values) {
+      bytes += std::ssize(parts.emplace_back(stored_tensor::of(name + ending, values)).bytes);
+    };
+    put("_packed", weight.weight_packed());
+    put("_scale", weight.weight_scale());
+    put("_shape", tensor_view<const std::int64_t>{weight.weight_shape().begin(), {2}});
+    if (const std::optional<any_tensor> zero_points = weight.weight_zero_point()) {
+      put("_zero_point", *zero_points);
+    }
+    files_->replace(name, parts);
+    schemes_[module] = weight.scheme();
+    return bytes;
   }
 
   /// Writes the files. Call it once, before the batch commits. Experts must all have been replaced,
-  /// in one symmetric scheme, or none, and most families take only one scheme.
-  void finish() {
-    if (modules_.empty()) {
-      detail::fail("no weight of ", source_.entry().string(), " was replaced");
+  /// in one symmetric scheme, or none, and most families take only one scheme. `on_tensor` is as
+  /// for `model_writer::finish`.
+  void finish(const std::function<void(std::string_view)>& on_tensor = {}) {
+    if (schemes_.empty()) {
+      detail::fail("no weight of ", files_->source().entry().string(), " was replaced");
     }
-    for (const stored_tensor& tensor : source_.tensors()) {
-      modules_.mention(tensor.name, tensor.shape.size());
+    std::set<std::string> matrices{"lm_head"};  // which is in no file when it is tied
+    for (const stored_tensor* tensor : files_->tensors()) {
+      if (std::string module = detail::module_of_weight(tensor->name);
+          tensor->shape.size() == 2 && !module.empty()) {
+        matrices.insert(std::move(module));
+      }
     }
-    const std::string config = modules_.config_text(loader_);
-    editor_.finish();
-    batch_.add(target_ / detail::model_config_name, std::as_bytes(std::span(config)));
+    files_->write_file(detail::model_config_name, detail::config_text(loader_, schemes_, matrices));
+    files_->finish(on_tensor);
   }
 
  private:
-  file_batch& batch_;
-  const safetensors_model& source_;
-  std::filesystem::path target_;
   detail::transformers_loader loader_;
-  detail::model_editor editor_;
-  detail::pack_quantized_modules modules_;
+  std::unique_ptr<model_writer> own_;
+  model_writer* files_;
+  detail::module_schemes schemes_;
 };
 
-}  // namespace io
-}  // namespace SECATEUR_NAMESPACE
+/// A tensor of a model that is to be exported.
+struct export_tensor {
+  const stored_tensor* tensor = nullptr;  ///< Its name, dtype and shape, as it is unpacked.
+  layer_kind kind = layer_kind::linear;
+  /// The grid of its codes, and what shares a scale. Without them it is not to be packed.
+  std::optional<any_grid> grid = {};
+  std::optional<tiling> scale_units = {};
+  /// Packs a matrix even if its kind or name tells against that.
+  bool is_forced = false;
+};
+
+/// Which quantized tensors transformers takes packed, and in which schemes: docs/export.md has the
+/// rules. A `compressed_tensors_writer` accepts the result.
+class compressed_tensors_plan {
+ public:
+  /// Reads config.json, and refuses the families that the writer does.
+  explicit compressed_tensors_plan(const safetensors_model& source,
+                                   const compressed_tensors_options& options = {})
+      : loader_(source, options.unverified) {}
+
+  /// Decides for the tensors with codes, from a list of all that the model has. Codes of a linear
+  /// layer that the format cannot hold are an error that names the tensor.
+  void choose(const std::vector<export_tensor>& all) {
+    std::set<std::vector<std::uint64_t>> embeddings;
+    std::int64_t experts_left = 0;
+    for (const export_tensor& one : all) {
+      if (one.kind == layer_kind::embedding && one.tensor->shape.size() == 2) {
+        embeddings.insert(one.tensor->shape);
+      }
+      experts_left += is_module_matrix(one) && detail::is_expert(one.tensor->name) ? 1 : 0;
+    }
+    std::map<std::string, std::string> dense;
+    std::vector<detail::export_layer> layers;
+    for (const export_tensor& one : all) {
+      if (!one.grid || !one.scale_units) {
+        continue;
+      }
+      const std::string& name = one.tensor->name;
+      const char* const why = why_no_layer(one, embeddings.contains(one.tensor->shape));
+      if (why != nullptr && !(one.is_forced && is_module_matrix(one))) {
+        dense[name] = why;
+        continue;
+      }
+      layers.push_back({one.tensor, detail::about_tensor(name, [&] { return scheme_of(one); }),
+                        one.kind == layer_kind::head && !is_language_head(name), why != nullptr});
+      experts_left -= detail::is_expert(name) ? 1 : 0;
+    }
+    const detail::scheme_choice choice(loader_, std::move(layers), experts_left == 0);
+    schemes_.clear();
+    dense_ = std::move(dense);
+    widened_ = choice.widened();
+    for (const detail::export_layer& layer : choice.layers()) {
+      if (layer.why_dense.empty()) {
+        schemes_[layer.weight->name] = layer.scheme;
+      } else {
+        dense_[layer.weight->name] = layer.why_dense;
+      }
+    }
+  }
+
+  /// By the name of each tensor to pack, the last argument for `to_pack_quantized`.
+  [[nodiscard]] const std::map<std::string, pack_quantized_scheme>& schemes() const {
+    return schemes_;
+  }
+  /// By the name of each other tensor with codes, why it stays dense: "they may be tied to ...".
+  [[nodiscard]] const std::map<std::string, std::string>& dense() const { return dense_; }
+  /// How many tensors get a wider scheme than their own, which keeps their values.
+  [[nodiscard]] std::int64_t widened() const { return widened_; }
+  /// The `model_type`s of the model and of its parts, as "llava, llama, clip_vision_model".
+  [[nodiscard]] std::string families() const { return loader_.families(); }
+
+ private:
+  static bool is_module_matrix(const export_tensor& one) {
+    return one.tensor->shape.size() == 2 && one.tensor->name.ends_with(".weight");
+  }
+  static bool is_language_head(const std::string& name) { return name.ends_with("lm_head.weight"); }
+
+  /// Why a tensor is not among the linear layers, which other consumers pack too; null if it is.
+  [[nodiscard]] const char* why_no_layer(const export_tensor& one, bool fits_embedding) const {
+    const std::string& name = one.tensor->name;
+    if (is_module_matrix(one) && one.kind == layer_kind::transposed_linear) {
+      return "they are Conv1D, or otherwise stored [in, out], and the format packs rows of outputs";
+    }
+    if (!is_module_matrix(one) ||
+        (one.kind != layer_kind::linear && one.kind != layer_kind::head)) {
+      return "they are not the weights of linear layers";
+    }
+    if (one.kind == layer_kind::head && loader_.may_tie_embeddings() &&
+        (fits_embedding || is_language_head(name))) {
+      return "they may be tied to an embedding";
+    }
+    const bool routes = name.ends_with(".gate.weight") || name.ends_with(".router.weight");
+    return routes && !detail::is_expert(name) ? "a router of experts is often no Linear" : nullptr;
+  }
+
+  static pack_quantized_scheme scheme_of(const export_tensor& one) {
+    const std::optional<dtype> type = one.tensor->floating_dtype();
+    if (!type) {
+      detail::fail("it is ", one.tensor->dtype, ", which no codes unpack to");
+    }
+    const tiling& units = one.scale_units.value();
+    detail::require_same_shape("it", shape(one.tensor->shape), "its codes' view", units.shape());
+    return detail::pack_quantized_scheme_of(one.grid.value(), units, *type);
+  }
+
+  detail::transformers_loader loader_;
+  std::map<std::string, pack_quantized_scheme> schemes_;
+  std::map<std::string, std::string> dense_;
+  std::int64_t widened_ = 0;
+};
+
+}  // namespace SECATEUR_NAMESPACE::io

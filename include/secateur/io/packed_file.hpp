@@ -42,6 +42,11 @@ class packed_tensor {
     return content_ ? content_->description().grid : std::nullopt;
   }
 
+  /// What shares a scale, in the shape of its views. Nothing unless the values are codes.
+  [[nodiscard]] std::optional<tiling> scale_units() const {
+    return grid() ? std::optional(content_->params()->units) : std::nullopt;
+  }
+
   /// The tensors of the safetensors file that hold it.
   [[nodiscard]] std::vector<const stored_tensor*> parts() const {
     return content_ ? content_->parts() : std::vector{unpacked_};

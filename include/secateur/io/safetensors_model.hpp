@@ -19,18 +19,19 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 
 /// Calls `on_entry(tensor, shard)` for each entry of an index's "weight_map", and keeps none.
+/// Returns what is wrong with it.
 template <class OnEntry>
-void read_index(const std::string& where, std::string_view text, const OnEntry& on_entry) {
+problem read_index(const std::string& where, std::string_view text, const OnEntry& on_entry) {
   if (text.size() > io::max_header_bytes) {
-    fail(where, " has ", text.size(), " bytes, and the limit of a shard index is ",
-         io::max_header_bytes);
+    return refusal(where, " has ", text.size(), " bytes, and the limit of a shard index is ",
+                   io::max_header_bytes);
   }
   json_cursor json(without_byte_order_mark(text));
   std::size_t maps = 0;
   std::size_t entries = 0;
   const auto read_entry = [&](const std::string& tensor) {
     if (++entries > io::max_tensors) {
-      fail(where, " lists more tensors than the limit of ", io::max_tensors);
+      return json.stop("too many");
     }
     const std::string name = json.peek() == json_kind::text ? json.text(PATH_MAX) : "";
     if (json.ok()) {
@@ -47,15 +48,21 @@ void read_index(const std::string& where, std::string_view text, const OnEntry& 
     json.skip();
   }
   json.finish();
+  if (entries > io::max_tensors) {
+    return refusal(where, " lists more tensors than the limit of ", io::max_tensors);
+  }
   if (!json.ok()) {
-    raise_if(other_format(where, text));
-    fail(where, " is not a shard index: it is not valid JSON in UTF-8: ", json.fault(),
-         ", at byte ", json.offset());
+    const problem other = other_format(where, text);
+    return other ? *other
+                 : refusal(where,
+                           " is not a shard index: it is not valid JSON in UTF-8: ", json.fault(),
+                           ", at byte ", json.offset());
   }
   if (maps != 1) {
-    fail(where, " is not a shard index: it has ", maps == 0 ? "no" : "more than one",
-         R"( "weight_map" object)");
+    return refusal(where, " is not a shard index: it has ", maps == 0 ? "no" : "more than one",
+                   R"( "weight_map" object)");
   }
+  return {};
 }
 
 }  // namespace detail
@@ -106,10 +113,13 @@ class safetensors_model {
     };
     const ino_t first_seen = identity();
     const detail::mapped_file text(entry_);
+    const auto for_each_entry = [&](const auto& use) {
+      detail::raise_if(detail::read_index(where, text.text(), use));
+    };
     // The index may spell one file in several ways. As paths, names could take 25 times the room.
     std::map<std::string, std::string> spellings;
     std::map<std::string, std::size_t> places;
-    detail::read_index(where, text.text(), [&](const std::string& tensor, const std::string& name) {
+    for_each_entry([&](const std::string& tensor, const std::string& name) {
       if (spellings.contains(name)) {
         return;
       }
@@ -136,7 +146,7 @@ class safetensors_model {
     if (identity() != first_seen) {
       detail::fail(where, " was replaced while its shards were being opened");
     }
-    detail::read_index(where, text.text(), [&](const std::string& tensor, const std::string& name) {
+    for_each_entry([&](const std::string& tensor, const std::string& name) {
       if (files_[places.at(spellings.at(name))].find(tensor) == nullptr) {
         detail::fail(where, " lists tensor ", detail::in_quotes(tensor), " in ", name,
                      ", which lacks it");

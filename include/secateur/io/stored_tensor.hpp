@@ -47,6 +47,22 @@ namespace io {
 /// The free-form text of a safetensors file.
 using metadata = std::map<std::string, std::string>;
 
+/// How a packed file holds a tensor. The three sparse forms hold floats or codes; `codes` is one
+/// for every element.
+enum class stored_form : std::uint8_t { dense, bitmask, two_of_four, csr, codes };
+
+inline std::string to_string(stored_form form) {
+  constexpr const char* names[] = {"dense", "bitmask", "2:4", "csr", "codes"};
+  return names[static_cast<std::size_t>(form)];
+}
+
+/// A name from a file, made safe to show on one line: control characters and bidirectional marks
+/// become as \u001b, and bytes that are not UTF-8 as \xff. "..." stands for all past `most` bytes.
+[[nodiscard]] inline std::string printable(std::string_view text,
+                                           std::size_t most = std::string_view::npos) {
+  return detail::printable(text, most);
+}
+
 /// A tensor of any dtype and rank, as safetensors holds it. It does not own its bytes.
 struct stored_tensor {
   std::string name = {};

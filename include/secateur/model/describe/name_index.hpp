@@ -10,7 +10,7 @@
 
 #include "secateur/model/describe/glob.hpp"
 
-namespace SECATEUR_NAMESPACE::detail {
+namespace SECATEUR_NAMESPACE {
 
 /// Finds the names that globs match, without trying every name for each of many globs.
 class name_index {
@@ -23,7 +23,7 @@ class name_index {
     sort(starts_);
   }
 
-  /// Their positions, ascending.
+  /// The positions of the names for which `matches_glob` holds, ascending.
   [[nodiscard]] std::vector<std::size_t> matching(std::string_view glob) {
     const std::size_t literal = glob.find_first_of("*?[");
     std::span<const tail> tried =
@@ -39,7 +39,7 @@ class name_index {
         const auto holding = starting_with(tails_, glob.substr(at, end - at), end == glob.size());
         tried = holding.size() < tried.size() ? holding : tried;
       }
-      at = end + (end < glob.size() ? wildcard_length(glob.substr(end)) : 0);
+      at = end + (end < glob.size() ? detail::wildcard_length(glob.substr(end)) : 0);
     }
     std::vector<std::size_t> found;
     // A name with brackets matches itself too.
@@ -96,4 +96,4 @@ class name_index {
   std::size_t misses_ = 0;
 };
 
-}  // namespace SECATEUR_NAMESPACE::detail
+}  // namespace SECATEUR_NAMESPACE

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -57,6 +58,15 @@ inline std::string parametrized_name(std::string_view name) {
 }
 
 }  // namespace detail
+
+/// What the parts of a weight such as "conv.weight" are called if it is normed, under each of
+/// PyTorch's two spellings: "conv.weight_g", then "conv.parametrizations.weight.original0".
+[[nodiscard]] inline std::array<normed_weight, 2> normed_spellings(const std::string& weight) {
+  const std::string stem = detail::concat(detail::prefix_of(weight), "parametrizations.",
+                                          detail::last_part(weight), ".original");
+  return {normed_weight{weight, weight + "_g", weight + "_v"},
+          normed_weight{weight, stem + '0', stem + '1'}};
+}
 
 /// The weight of which that tensor is the gain or the direction, under either of PyTorch's two
 /// spellings. The model must have both, and the gain must be one value or lie along one axis.

@@ -14,7 +14,8 @@
 
 // Which tensors the layers, rules and couplings of a recipe select.
 
-namespace SECATEUR_NAMESPACE::detail {
+namespace SECATEUR_NAMESPACE {
+namespace detail {
 
 class tensor_finder {
  public:
@@ -80,16 +81,19 @@ class tensor_finder {
   std::vector<std::string> everything_{"*"};
 };
 
-/// Brings in the recipe's `layers`, and checks each tensor. Doing it twice changes nothing.
+}  // namespace detail
+
+/// Gives the tensors the kinds, groups and axes that the recipe's `layers` state, and checks each
+/// against its shape. The rules have no say. Doing it twice changes nothing.
 inline void state_facts(const recipe& given, std::vector<tensor_plan>& tensors) {
-  tensor_finder finder(tensors);
+  detail::tensor_finder finder(tensors);
   const auto takes = [](const tensor_plan& tensor, bool by_full_name) {
     return tensor.is_floating && (by_full_name || tensor.shape.rank() >= 2);
   };
   for (std::size_t i = 0; i < given.layers.size(); ++i) {
     const layer_facts& facts = given.layers[i];
-    const auto found = about([i] { return concat("layers entry ", i + 1); },
-                             [&] { return finder.matching(facts.names, takes); });
+    const auto found = detail::about([i] { return detail::concat("layers entry ", i + 1); },
+                                     [&] { return finder.matching(facts.names, takes); });
     for (const std::size_t t : found) {
       tensor_plan& tensor = tensors[t];
       tensor.kind = facts.kind.value_or(tensor.kind);
@@ -100,7 +104,7 @@ inline void state_facts(const recipe& given, std::vector<tensor_plan>& tensors) 
   }
   std::vector<std::string_view> stacked_biases;
   for (tensor_plan& tensor : tensors) {
-    about_tensor(tensor.name, [&] { settle_layer(tensor); });
+    detail::about_tensor(tensor.name, [&] { detail::settle_layer(tensor); });
     if (tensor.axes.batch) {
       stacked_biases.emplace_back(tensor.bias);
     }
@@ -113,6 +117,8 @@ inline void state_facts(const recipe& given, std::vector<tensor_plan>& tensors) 
     }
   }
 }
+
+namespace detail {
 
 /// Gives each tensor its rule. Every name of a shared weight gets the last that selects any of
 /// them.
@@ -227,4 +233,5 @@ inline bool is_ranked(const recipe& given, const tensor_plan& tensor) {
   return tensor.rule && tensor.rule != tensor.spared_by && has_budget(given.rules[*tensor.rule]);
 }
 
-}  // namespace SECATEUR_NAMESPACE::detail
+}  // namespace detail
+}  // namespace SECATEUR_NAMESPACE

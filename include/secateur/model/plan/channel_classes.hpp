@@ -10,8 +10,9 @@
 // Which rows and columns of a model's tensors are the same channel, and so stay or go together.
 // A list of consumers says so in C++, and a traced graph in Python.
 
-namespace SECATEUR_NAMESPACE::detail {
+namespace SECATEUR_NAMESPACE {
 
+/// Channels, by the numbers that a `channel_classes` has given them.
 using channel_ids = std::vector<std::int64_t>;
 
 /// The channel of each row and column of a tensor, numbered as in a `shrink_plan`.
@@ -21,21 +22,28 @@ struct tensor_channels {
   std::int64_t groups = 1;
 };
 
+/// For shrinking by a graph of your own: number each tensor's rows and columns with `add`, `join`
+/// those that the graph makes one, and ask for the `plans`. A number that `add` has not given is an
+/// error.
 class channel_classes {
  public:
+  /// The number of channels.
   [[nodiscard]] std::int64_t size() const { return std::ssize(leaders_); }
 
   /// New channels, each in a class of its own.
   channel_ids add(std::int64_t count) {
-    channel_ids made = indices_from(size(), count);
+    if (count < 0) {
+      detail::fail("cannot add ", count, " channels");
+    }
+    channel_ids made = detail::indices_from(size(), count);
     leaders_.insert(leaders_.end(), made.begin(), made.end());
     return made;
   }
 
-  /// Pair by pair.
+  /// Puts `a[i]` and `b[i]` in one class. The lists must be equally long.
   void join(const channel_ids& a, const channel_ids& b) {
     if (a.size() != b.size()) {
-      fail("cannot pair ", a.size(), " channels with ", b.size());
+      detail::fail("cannot pair ", a.size(), " channels with ", b.size());
     }
     for (std::size_t i = 0; i < a.size(); ++i) {
       const std::int64_t first = leader(a[i]);
@@ -60,6 +68,10 @@ class channel_classes {
       stays[id] = false;
     }
     for (tensor_channels& one : tensors) {
+      if (one.groups < 1 || one.rows.size() % one.groups + one.columns.size() % one.groups != 0) {
+        detail::fail(one.rows.size(), " rows and ", one.columns.size(), " columns cannot have ",
+                     one.groups, " groups");
+      }
       one = tensor_channels{leaders(one.rows), leaders(one.columns), one.groups};
     }
     for (bool changed = true; changed;) {
@@ -69,7 +81,7 @@ class channel_classes {
       }
     }
     const auto staying = [&](const channel_ids& ids) {
-      std::vector<std::int64_t> kept = indices_from(0, std::ssize(ids));
+      std::vector<std::int64_t> kept = detail::indices_from(0, std::ssize(ids));
       std::erase_if(kept, [&](std::int64_t i) { return !stays[ids[i]]; });
       return kept;
     };
@@ -87,7 +99,7 @@ class channel_classes {
  private:
   std::int64_t leader(std::int64_t id) {
     if (id < 0 || id >= size()) {
-      fail("there is no channel ", id);
+      detail::fail("there is no channel ", id);
     }
     while (leaders_[id] != id) {
       id = leaders_[id] = leaders_[leaders_[id]];
@@ -104,7 +116,7 @@ class channel_classes {
     const auto count = [&](const channel_ids& ids, std::int64_t g) -> std::int64_t {
       return std::count_if(run(ids, g), run(ids, g + 1), is_kept);
     };
-    std::vector<std::int64_t> living = indices_from(0, tensor.groups);
+    std::vector<std::int64_t> living = detail::indices_from(0, tensor.groups);
     std::erase_if(living, [&](std::int64_t g) {
       return count(tensor.rows, g) + count(tensor.columns, g) == 0;
     });
@@ -130,6 +142,8 @@ class channel_classes {
   channel_ids leaders_;
 };
 
+namespace detail {
+
 template <class Space>
 struct find_nonzero_channel {
   any_view<Space> values;
@@ -148,22 +162,29 @@ struct find_nonzero_channel {
   }
 };
 
+}  // namespace detail
+
 inline namespace SECATEUR_BASELINE {
 
 /// Whether each row (axis 0) or column (axis 1) of a floating tensor has anything but zeros.
-template <class Executor>
-std::vector<std::uint8_t> nonzero_channels(Executor& ex, const any_tensor& tensor, int axis,
-                                           std::int64_t groups) {
-  using ops = backend<Executor>;
+/// Columns are numbered as in a `shrink_plan`: each of the `groups` of rows has its own. It waits.
+template <executor Executor>
+[[nodiscard]] std::vector<std::uint8_t> nonzero_channels(Executor& ex, const any_tensor& tensor,
+                                                         int axis, std::int64_t groups = 1) {
+  using ops = detail::backend<Executor>;
   const auto values = tensor.view(ex.space());
   ops::require_reachable(ex, values);
-  const axis_split split = split_at(tensor.shape(), axis);
   groups = axis == 0 ? 1 : groups;
+  if (axis < 0 || axis >= tensor.rank() || groups < 1 || tensor.shape()[0] % groups != 0) {
+    detail::fail("shape ", tensor.shape(), " has no channels on axis ", axis, " in ", groups,
+                 " groups");
+  }
+  const detail::axis_split split = detail::split_at(tensor.shape(), axis);
   std::vector<std::uint8_t> result(split.extent * groups);
   if (tensor.size() > 0) {
     typename ops::scratch scratch(ex);
     auto* const found = scratch.template take<std::uint8_t>(std::ssize(result));
-    const find_nonzero_channel<typename Executor::space_type> each{
+    const detail::find_nonzero_channel<typename Executor::space_type> each{
         values, split.outer / groups, split.inner, split.extent, found};
     ops::for_each(ex, std::ssize(result), tensor.size() / std::ssize(result), each);
     ops::read_bytes(ex, found, result.size(), result.data());
@@ -172,4 +193,4 @@ std::vector<std::uint8_t> nonzero_channels(Executor& ex, const any_tensor& tenso
 }
 
 }  // namespace SECATEUR_BASELINE
-}  // namespace SECATEUR_NAMESPACE::detail
+}  // namespace SECATEUR_NAMESPACE

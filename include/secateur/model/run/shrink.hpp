@@ -97,8 +97,8 @@ template <executor Executor>
     if (wired.is_maker[t] || wired.must_be_zero[t]) {
       const model_tensor& one = tensors.tensors()[t];
       nonzero[t] = detail::about_tensor(one.name, [&] {
-        return detail::nonzero_channels(ex, one.values, wired.output_axis(t),
-                                        wired.tensors[t].groups);
+        return secateur::nonzero_channels(ex, one.values, wired.output_axis(t),
+                                          wired.tensors[t].groups);
       });
     }
   }

@@ -16,6 +16,8 @@
 
 namespace SECATEUR_NAMESPACE::detail {
 
+inline constexpr const char* model_config_name = "config.json";
+
 inline bool is_index_name(const std::filesystem::path& path) { return path.extension() == ".json"; }
 
 /// The names that loaders look for in a folder, in the order in which they do.

@@ -17,21 +17,7 @@
 // The names and descriptions in a packed file, for its reader and its writer. docs/formats.md gives
 // the layout. Nothing here raises.
 
-namespace SECATEUR_NAMESPACE {
-namespace io {
-
-/// How a packed file holds a tensor. The three sparse forms hold floats or codes; `codes` is one
-/// for every element.
-enum class stored_form : std::uint8_t { dense, bitmask, two_of_four, csr, codes };
-
-inline std::string to_string(stored_form form) {
-  constexpr const char* names[] = {"dense", "bitmask", "2:4", "csr", "codes"};
-  return names[static_cast<std::size_t>(form)];
-}
-
-}  // namespace io
-
-namespace detail {
+namespace SECATEUR_NAMESPACE::detail {
 
 inline constexpr const char* packed_version = "1";
 inline constexpr const char* packed_version_key = "secateur.packed.version";
@@ -239,5 +225,4 @@ class description_reader {
   problem fault_;
 };
 
-}  // namespace detail
-}  // namespace SECATEUR_NAMESPACE
+}  // namespace SECATEUR_NAMESPACE::detail

@@ -28,8 +28,6 @@
 
 namespace SECATEUR_NAMESPACE::detail {
 
-inline constexpr const char* model_config_name = "config.json";
-
 /// The module that a tensor is the weight of; empty if there is none.
 inline std::string module_of_weight(const std::string& name) {
   constexpr std::string_view ending = ".weight";

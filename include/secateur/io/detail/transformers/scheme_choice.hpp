@@ -11,30 +11,28 @@
 #include <utility>
 #include <vector>
 
-#include <secateur/io/compressed_tensors.hpp>
-
-#include "input/selection.hpp"
+#include "secateur/io/detail/transformers/config.hpp"
 
 // Which of the linear layers that have codes the loader takes packed, and in which scheme.
 
-namespace cli {
+namespace SECATEUR_NAMESPACE::detail {
 
 struct export_layer {
-  const sec::io::stored_tensor* weight;
-  sec::pack_quantized_scheme scheme;
+  const io::stored_tensor* weight;
+  pack_quantized_scheme scheme;
   /// A head for classes, which a task with other classes draws anew.
   bool is_replaceable = false;
-  /// Whether only --include made it one of the layers.
+  /// Whether only the user made it one of the layers.
   bool is_forced = false;
   /// Empty if it is packed.
   std::string why_dense = {};
 };
 
-class export_plan {
+class scheme_choice {
  public:
   /// `all_experts` says whether `layers` holds every expert of the model.
-  export_plan(const sec::detail::transformers_loader& loader, std::vector<export_layer> layers,
-              bool all_experts)
+  scheme_choice(const transformers_loader& loader, std::vector<export_layer> layers,
+                bool all_experts)
       : layers_(std::move(layers)) {
     for (export_layer& layer : layers_) {
       if (!loader.takes_packed(module_of(layer))) {
@@ -60,7 +58,7 @@ class export_plan {
   [[nodiscard]] std::int64_t widened() const { return widened_; }
 
  private:
-  using scheme = sec::pack_quantized_scheme;
+  using scheme = pack_quantized_scheme;
   using strategy = scheme::strategy_type;
 
   static constexpr const char* unstackable =
@@ -75,28 +73,26 @@ class export_plan {
   };
 
   static std::string module_of(const export_layer& layer) {
-    return sec::detail::module_of_weight(layer.weight->name);
+    return module_of_weight(layer.weight->name);
   }
-  static bool is_expert(const export_layer& layer) {
-    return sec::detail::is_expert(layer.weight->name);
-  }
+  static bool is_expert(const export_layer& layer) { return detail::is_expert(layer.weight->name); }
   static bool is_stackable(const export_layer& layer) {
     return layer.why_dense.empty() && layer.scheme.symmetric;
   }
-  static bool suits_names(const sec::detail::transformers_loader& loader, const export_layer& one) {
+  static bool suits_names(const transformers_loader& loader, const export_layer& one) {
     return is_expert(one) || (loader.takes_packed_by_name(module_of(one)) && !one.is_forced &&
                               !one.is_replaceable && !loader.casts(*one.weight));
   }
 
-  [[nodiscard]] bool goes_by_name(const sec::detail::transformers_loader& loader) const {
-    sec::detail::module_schemes schemes;
+  [[nodiscard]] bool goes_by_name(const transformers_loader& loader) const {
+    module_schemes schemes;
     for (const export_layer& layer : layers_) {
       if (layer.why_dense.empty() && suits_names(loader, layer)) {
         schemes[layer.weight->name] = layer.scheme;
       }
     }
     return loader.must_go_by_name() ||
-           (loader.may_go_by_name() && sec::detail::config_groups(schemes).size() > 1);
+           (loader.may_go_by_name() && config_groups(schemes).size() > 1);
   }
 
   template <class Which>
@@ -130,7 +126,7 @@ class export_plan {
     // Layers that all have one scheme keep it, even if its groups are too small to save anything.
     const auto is_alike = [&](const pool& one) {
       const scheme& first = all.front().own;
-      return sec::detail::holds(first, one.own) && sec::detail::holds(one.own, first);
+      return holds(first, one.own) && holds(one.own, first);
     };
     if (std::ranges::all_of(all, is_alike)) {
       return;
@@ -147,9 +143,8 @@ class export_plan {
     if (!holds_experts(*best, all)) {
       keep_dense(is_expert, unstackable);
     }
-    keep_dense(
-        [&](const auto& one) { return which(one) && !sec::detail::holds(*best, one.scheme); },
-        "transformers takes one scheme for this model, and theirs does not fit in it");
+    keep_dense([&](const auto& one) { return which(one) && !holds(*best, one.scheme); },
+               "transformers takes one scheme for this model, and theirs does not fit in it");
     for (export_layer& layer : layers_) {
       if (layer.why_dense.empty() && which(layer)) {
         const scheme& own = layer.scheme;
@@ -190,12 +185,12 @@ class export_plan {
 
   static bool holds_experts(const scheme& wide, const std::vector<pool>& pools) {
     return std::ranges::all_of(pools, [&](const pool& one) {
-      return !one.experts || (wide.symmetric && sec::detail::holds(wide, one.own));
+      return !one.experts || (wide.symmetric && holds(wide, one.own));
     });
   }
 
   static bool takes(const scheme& wide, const pool& one, const std::vector<pool>& pools) {
-    return sec::detail::holds(wide, one.own) && (!one.experts || holds_experts(wide, pools));
+    return holds(wide, one.own) && (!one.experts || holds_experts(wide, pools));
   }
 
   /// For each weight, with its share of a scale and of a zero point.
@@ -221,4 +216,4 @@ class export_plan {
   std::int64_t widened_ = 0;
 };
 
-}  // namespace cli
+}  // namespace SECATEUR_NAMESPACE::detail

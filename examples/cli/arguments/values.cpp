@@ -1,0 +1,129 @@
+#include "arguments/values.hpp"
+
+#include <string_view>
+
+#include <secateur/io/spellings.hpp>
+
+namespace cli {
+namespace {
+
+std::string in_lower_case(std::string text) {
+  for (char& letter : text) {
+    letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  }
+  return text;
+}
+
+sec::any_grid parse_grid(const grid_flags& flags) {
+  if (flags.format) {
+    if (flags.format != sec::float_format::fp8_e4m3 && flags.scale_dtype != sec::dtype::float32) {
+      throw usage_error(to_string(*flags.format) +
+                        " fixes the type of its scales, so it takes no --scale-dtype");
+    }
+    return sec::float_grid{*flags.format, flags.scale_dtype};
+  }
+  const int bits = sec::io::parse_number<int>(flags.bits).value_or(0);
+  if (bits < 2 || bits > 16) {
+    throw usage_error("--bits " + flags.bits + ": give a number from 2 to 16");
+  }
+  return sec::int_grid{
+      .bits = bits, .symmetric = !flags.asymmetric, .scale_dtype = flags.scale_dtype};
+}
+
+void parse_unit(const grid_flags& flags, quantize_options& options) {
+  const bool two_levels = flags.format == sec::float_format::nvfp4;
+  const int standard = two_levels ? 16 : flags.format == sec::float_format::mxfp4 ? 32 : 0;
+  const std::string usual = standard > 0 ? "group:" + std::to_string(standard) : "channel";
+  const std::string per = in_lower_case(flags.per.value_or(usual));
+  const std::int64_t size = per.starts_with("group:")
+                                ? sec::io::parse_number<std::int64_t>(per.substr(6)).value_or(0)
+                                : 0;
+  if (size > 0) {
+    options.per = sec::groups{size};
+  } else if (per == "tensor" || per == "channel") {
+    options.per = per == "tensor" ? sec::unit(sec::whole_tensor{}) : sec::channels{0};
+  } else {
+    throw usage_error("--per " + per + ": give tensor, channel or group:G, such as group:128");
+  }
+  if (standard > 0 && size != standard) {
+    throw usage_error(to_string(options.grid) + " has one scale for every " +
+                      std::to_string(standard) + " weights, so it cannot be --per " + per);
+  }
+  if (size > 0 && std::holds_alternative<sec::entropy>(options.observer)) {
+    throw usage_error("--observer entropy needs more values than a group has; use mse");
+  }
+}
+
+void parse_percent(const std::string& given, observer_choice& observer) {
+  auto* const policy = std::get_if<sec::percentile>(&observer);
+  if (policy == nullptr) {
+    throw usage_error("--percentile goes with --observer percentile");
+  }
+  const std::string number = given.substr(0, given.size() - (given.ends_with('%') ? 1 : 0));
+  policy->percent = sec::io::parse_number<double>(number).value_or(0);
+  const bool usable = policy->percent > 0 && policy->percent <= 100;
+  if (!usable) {
+    throw usage_error("--percentile " + given + ": give a percentage above 0, such as 99.9");
+  }
+  try {
+    policy->check();
+  } catch (const sec::error& refusal) {
+    // The library's message starts with the policy as C++ spells it.
+    const std::string_view cause = refusal.cause();
+    throw usage_error("--percentile " + given + std::string(cause.substr(cause.find('}') + 1)));
+  }
+}
+
+}  // namespace
+
+double parse_sparsity(const std::string& given) {
+  const std::optional<double> share = sec::io::parse_share(given);
+  if (!share) {
+    throw usage_error("--sparsity " + given +
+                      ": give a share from 0 to 1 or a percentage, such as 0.5 or 50%");
+  }
+  return *share;
+}
+
+void parse_pattern(const std::string& text, prune_options& options) {
+  const std::optional<sec::n_of_m> pattern = sec::io::parse_pattern(text);
+  if (!pattern) {
+    throw usage_error("--pattern " + text +
+                      ": give N:M, such as 2:4, to keep N of every M, with N <= M <= 64");
+  }
+  options.n = pattern->n();
+  options.m = pattern->m();
+  options.within = scope::pattern;
+}
+
+std::optional<sec::device> parse_device(const std::string& given) {
+  const std::optional<sec::location> where = sec::io::parse_location(in_lower_case(given));
+  if (!where) {
+    throw usage_error("--device " + given + ": give cpu, cuda or cuda:N, such as cuda:1");
+  }
+  return where->is_host() ? std::nullopt : std::optional(where->gpu());
+}
+
+void require_coherent(const prune_options& options) {
+  const bool in_parts = options.within == scope::row || options.within == scope::pattern;
+  if (options.by_channels() && in_parts) {
+    throw usage_error(
+        "l1, l2 and fpgm prune whole channels, so they go with neither --pattern nor --scope row");
+  }
+  if ((options.by == method::taylor) == options.gradients.empty()) {
+    throw usage_error("--by taylor and --grads FILE go together");
+  }
+  if (options.axis && !options.by_channels() && !in_parts) {
+    throw usage_error("--axis has no effect on level unless --pattern or --scope row is given");
+  }
+}
+
+void parse_grid_flags(const grid_flags& flags, quantize_options& options) {
+  options.grid = parse_grid(flags);
+  parse_unit(flags, options);
+  if (flags.percent) {
+    parse_percent(*flags.percent, options.observer);
+  }
+}
+
+}  // namespace cli

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "commands.hpp"
+
+// What the text after each flag means. Anything else is a `usage_error`.
+
+namespace cli {
+
+double parse_sparsity(const std::string& given);
+void parse_pattern(const std::string& text, prune_options& options);
+/// Nothing for the CPU.
+std::optional<sec::device> parse_device(const std::string& given);
+
+/// Refuses flags of prune that do not go together.
+void require_coherent(const prune_options& options);
+
+/// The flags of quantize, as typed.
+struct grid_flags {
+  std::string bits;
+  std::optional<sec::float_format> format;
+  std::optional<std::string> per;
+  bool asymmetric = false;
+  sec::dtype scale_dtype = sec::dtype::float32;
+  std::optional<std::string> percent;
+};
+
+/// Sets the grid, the unit and the observer's percentage.
+void parse_grid_flags(const grid_flags& flags, quantize_options& options);
+
+}  // namespace cli
