@@ -13,7 +13,7 @@ struct movement_term {
   template <class Real>
   SECATEUR_HD constexpr Real operator()(Real weight, Real gradient) const {
     const Real change = weight * gradient;
-    return change * 0 == 0 ? -change : change * 0;
+    return change * 0 - change;
   }
 };
 

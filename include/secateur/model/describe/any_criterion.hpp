@@ -107,19 +107,19 @@ struct criterion_access {
 
 inline namespace SECATEUR_BASELINE {
 
-template <class Executor, class... Definitions>
+template <class Executor, ranker_job Job, class... Definitions>
 std::shared_ptr<const ranker<Executor>> ranker_at(std::size_t position,
                                                   definition_list<Definitions...> /*unused*/) {
   std::shared_ptr<const ranker<Executor>> found;
   std::size_t at = 0;
-  ((found = at++ == position ? make_ranker<Executor>(Definitions{}) : found), ...);
+  ((found = at++ == position ? make_ranker<Executor, Job>(Definitions{}) : found), ...);
   return found;
 }
 
-template <class Executor>
+template <ranker_job Job, class Executor>
 std::shared_ptr<const ranker<Executor>> ranker_for(Executor& /*ex*/, const any_criterion& by) {
   if (const auto position = criterion_access::built_in(by)) {
-    return ranker_at<Executor>(*position, built_in_criteria{});
+    return ranker_at<Executor, Job>(*position, built_in_criteria{});
   }
   const std::shared_ptr<const void>& code = criterion_access::code<Executor>(by);
   if (!code) {

@@ -47,7 +47,8 @@ void measure_checked(const criterion_inputs<Executor>& all, tensor_states<Space>
     one.result = staged;
     staged += word_count(one.units);
   }
-  some.batch = ranker_for(all.ex, planned.rule_of(some.among[0]).by)->measure(inputs);
+  some.batch =
+      ranker_for<ranker_job::measure>(all.ex, planned.rule_of(some.among[0]).by)->measure(inputs);
   all.naming_nan(some.among, [&] { some.batch->require_no_nan(all.ex, bits.data()); });
 }
 
@@ -185,13 +186,14 @@ statistic<space_of<Executor>> measure_activations(Executor& ex, const pruner_sta
   ex.wait();  // so that an earlier fault is not taken for this batch's
   if (activations != nullptr) {
     const bool is_input = planned.traits(t).statistic == statistic_of::inputs;
-    about([&] { return (is_input ? "the input of " : "the output of ") + named(name); },
-          [&] {
-            const activation_batch<space_of<Executor>> batch{
-                activations->view(ex.space()), features_in(activations->shape(), planned, t)};
-            ranker_for(ex, planned.rule_of(t).by)->add_batch(ex, batch, sums);
-            ex.wait();
-          });
+    about(
+        [&] { return (is_input ? "the input of " : "the output of ") + named(name); },
+        [&] {
+          const activation_batch<space_of<Executor>> batch{
+              activations->view(ex.space()), features_in(activations->shape(), planned, t)};
+          ranker_for<ranker_job::add_batch>(ex, planned.rule_of(t).by)->add_batch(ex, batch, sums);
+          ex.wait();
+        });
   }
   return sums;
 }

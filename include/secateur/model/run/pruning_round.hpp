@@ -146,7 +146,7 @@ class pruning_round {
       inputs.push_back(inputs_.of(t, states_[t], bits_[t]));
       bits.push_back(bits_[t]);
     }
-    const auto by = ranker_for(ex_, own.by);
+    const auto by = ranker_for<ranker_job::rank>(ex_, own.by);
     const auto select = [&](const unit_budget& budget) {
       inputs_.naming_nan(scored, [&] { by->rank(ex_, inputs)->select(ex_, budget, bits.data()); });
     };

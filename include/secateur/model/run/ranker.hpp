@@ -44,6 +44,9 @@ class measurement {
                       statistic<space_of<Executor>>& sums) const = 0;
 };
 
+/// Which member of a `ranker` is built. A program pays only for those that it calls.
+enum class ranker_job : std::uint8_t { rank, measure, add_batch, all };
+
 template <class Executor>
 class ranker {
  public:
@@ -88,13 +91,6 @@ constexpr bool can_measure() {
   };
 }
 
-/// Criteria with one type of field, and the temporaries that they read.
-template <class Space, class Field>
-struct made_criteria {
-  std::vector<buffer<Space>> temporaries;
-  std::vector<criterion_base<Space, Field>> criteria;
-};
-
 inline void require_units(std::string_view name, const tiling& made, const tiling& wanted) {
   if (!(made == wanted)) {
     fail("the criterion for ", named(name), " has units of shape ", made.block(), " in ",
@@ -103,6 +99,25 @@ inline void require_units(std::string_view name, const tiling& made, const tilin
 }
 
 inline namespace SECATEUR_BASELINE {
+
+/// Criteria with one type of field, and the temporaries that they read.
+template <class Space, class Field>
+struct made_criteria {
+  using maker = criterion_base<Space, Field> (*)(const void* context,
+                                                 const criterion_input<Space>&);
+
+  void fill(std::span<const criterion_input<Space>> inputs, const void* context, maker make) {
+    criteria.reserve(inputs.size());
+    for (criterion_input<Space> in : inputs) {
+      in.temporaries = &temporaries;
+      criteria.push_back(make(context, in));
+      require_units(in.name, criteria.back().units(), tiling(in.weight.shape(), in.unit));
+    }
+  }
+
+  std::vector<buffer<Space>> temporaries;
+  std::vector<criterion_base<Space, Field>> criteria;
+};
 
 template <class Executor, class Field>
 class ranking_of final : public ranking<Executor> {
@@ -139,7 +154,7 @@ class measurement_of final : public measurement<Executor> {
   made_criteria<space_of<Executor>, Field> made;
 };
 
-template <class Executor, class Definition>
+template <class Executor, class Definition, ranker_job Job>
 class ranker_by final : public ranker<Executor> {
  public:
   using space = space_of<Executor>;
@@ -147,15 +162,19 @@ class ranker_by final : public ranker<Executor> {
 
   explicit ranker_by(Definition definition) : definition_(std::move(definition)) {}
 
-  std::unique_ptr<const ranking<Executor>> rank(Executor& ex,
-                                                std::span<const input> inputs) const override {
-    if constexpr (source == statistic_of::gradients && traits_of<Definition>().reads_gradient) {
+  std::unique_ptr<const ranking<Executor>> rank(
+      [[maybe_unused]] Executor& ex,
+      [[maybe_unused]] std::span<const input> inputs) const override {
+    if constexpr (does(ranker_job::rank) && source == statistic_of::gradients &&
+                  traits_of<Definition>().reads_gradient) {
       if (inputs[0].given_statistic == nullptr) {
         return make_all<ranking_of>(inputs,
                                     [this](const input& in) { return definition_.measure(in); });
       }
     }
-    if constexpr (std::is_invocable_v<const Definition&, Executor&, const input&>) {
+    if constexpr (!does(ranker_job::rank)) {
+      return nullptr;
+    } else if constexpr (std::is_invocable_v<const Definition&, Executor&, const input&>) {
       return make_all<ranking_of>(inputs, [&](const input& in) { return definition_(ex, in); });
     } else {
       return make_all<ranking_of>(inputs, definition_);
@@ -164,7 +183,7 @@ class ranker_by final : public ranker<Executor> {
 
   std::unique_ptr<const measurement<Executor>> measure(
       [[maybe_unused]] std::span<const input> inputs) const override {
-    if constexpr (source == statistic_of::gradients) {
+    if constexpr (does(ranker_job::measure) && source == statistic_of::gradients) {
       return make_all<measurement_of>(inputs,
                                       [this](const input& in) { return definition_.measure(in); });
     } else {
@@ -175,7 +194,8 @@ class ranker_by final : public ranker<Executor> {
   void add_batch([[maybe_unused]] Executor& ex,
                  [[maybe_unused]] const activation_batch<space>& batch,
                  [[maybe_unused]] statistic<space>& sums) const override {
-    if constexpr (source == statistic_of::inputs || source == statistic_of::outputs) {
+    if constexpr (does(ranker_job::add_batch) &&
+                  (source == statistic_of::inputs || source == statistic_of::outputs)) {
       sums.add(ex, definition_.measure(batch), batch.values.size() / sums.shape().size());
     }
   }
@@ -183,26 +203,32 @@ class ranker_by final : public ranker<Executor> {
  private:
   static constexpr statistic_of source = traits_of<Definition>().statistic;
 
+  static constexpr bool does(ranker_job job) { return Job == job || Job == ranker_job::all; }
+
   template <template <class, class> class Result, class Make>
   static auto make_all(std::span<const input> inputs, const Make& make) {
     using field = std::remove_cvref_t<decltype(field_of(make(inputs[0])))>;
     auto result = std::make_unique<Result<Executor, field>>();
-    result->made.criteria.reserve(inputs.size());
-    for (input in : inputs) {
-      in.temporaries = &result->made.temporaries;
-      const auto by = make(std::as_const(in));
-      require_units(in.name, by.units(), tiling(in.weight.shape(), in.unit));
-      result->made.criteria.emplace_back(by.units(), field_of(by));
-    }
+    result->made.fill(inputs, &make, [](const void* context, const input& in) {
+      const auto by = (*static_cast<const Make*>(context))(in);
+      return criterion_base<space, field>(by.units(), field_of(by));
+    });
     return result;
   }
 
   Definition definition_;
 };
 
-template <class Executor, class Definition>
-std::shared_ptr<const ranker<Executor>> make_ranker(const Definition& definition) {
-  return std::make_shared<const ranker_by<Executor, Definition>>(definition);
+template <class Executor, ranker_job Job = ranker_job::all, class Definition>
+std::shared_ptr<const ranker<Executor>> make_ranker([[maybe_unused]] const Definition& definition) {
+  if constexpr (traits_of<Definition>().statistic == statistic_of::nothing &&
+                (Job == ranker_job::measure || Job == ranker_job::add_batch)) {
+    return nullptr;
+  } else {
+    // By way of its base, so that all definitions share the code of one kind of shared_ptr.
+    return std::unique_ptr<const ranker<Executor>>(
+        std::make_unique<ranker_by<Executor, Definition, Job>>(definition));
+  }
 }
 
 }  // namespace SECATEUR_BASELINE
