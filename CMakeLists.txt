@@ -12,6 +12,7 @@ endif()
 option(SECATEUR_BUILD_TESTS "Build the tests (needs doctest and nlohmann/json)" OFF)
 option(SECATEUR_BUILD_BENCH "Build the benchmarks (needs Google Benchmark)" OFF)
 option(SECATEUR_BUILD_EXAMPLES "Build the secateur command (needs CLI11 and nlohmann/json)" OFF)
+option(SECATEUR_BUILD_COMPILED "Build secateur::compiled, which is shared under BUILD_SHARED_LIBS" OFF)
 option(SECATEUR_ENABLE_CUDA "Build the CUDA sources among those (needs nvcc)" OFF)
 option(SECATEUR_INSTALL "Install the headers and the CMake package" ${PROJECT_IS_TOP_LEVEL})
 
@@ -38,6 +39,37 @@ endif()
 ]])
 cmake_language(EVAL CODE "${define_cuda_target}")
 
+if(SECATEUR_ENABLE_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 90)
+  endif()
+  enable_language(CUDA)
+endif()
+
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+# Unless it is asked for, it is built only for a target that links it, and is not installed.
+file(GLOB compiled_sources include/secateur/compiled/src/*.cpp)
+add_library(secateur_compiled ${compiled_sources})
+add_library(secateur::compiled ALIAS secateur_compiled)
+target_link_libraries(secateur_compiled PUBLIC secateur)
+target_compile_definitions(secateur_compiled PUBLIC SECATEUR_COMPILED)
+# It needs exceptions inside, whatever a parent has chosen, and link-time optimisation must not see
+# that the types on the two sides of its boundary may differ in name.
+target_compile_options(secateur_compiled PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fexceptions -fno-lto>)
+set_target_properties(secateur_compiled PROPERTIES
+  EXPORT_NAME compiled EXCLUDE_FROM_ALL $<NOT:$<BOOL:${SECATEUR_BUILD_COMPILED}>>
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
+  UNITY_BUILD OFF INTERPROCEDURAL_OPTIMIZATION OFF)
+if(SECATEUR_ENABLE_CUDA)
+  file(GLOB compiled_sources include/secateur/compiled/src/*.cu)
+  target_sources(secateur_compiled PRIVATE ${compiled_sources})
+  target_compile_definitions(secateur_compiled PUBLIC SECATEUR_COMPILED_CUDA)
+  target_link_libraries(secateur_compiled PRIVATE $<BUILD_INTERFACE:secateur::cuda>)
+endif()
+
 # GNUInstallDirs writes to the cache, which a parent project shares.
 if(SECATEUR_INSTALL)
   include(CMakePackageConfigHelpers)
@@ -51,6 +83,12 @@ if(SECATEUR_INSTALL)
     install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/secateur)
   endif()
   install(TARGETS secateur EXPORT secateur-targets)
+  set(any_architecture ARCH_INDEPENDENT)
+  if(SECATEUR_BUILD_COMPILED)
+    install(TARGETS secateur_compiled EXPORT secateur-targets)
+    set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/secateur)
+    set(any_architecture)
+  endif()
   install(EXPORT secateur-targets NAMESPACE secateur:: DESTINATION ${package_dir})
   file(CONFIGURE OUTPUT secateur-config.cmake @ONLY CONTENT [[
 include(CMakeFindDependencyMacro)
@@ -58,21 +96,12 @@ find_dependency(Threads)
 include(${CMAKE_CURRENT_LIST_DIR}/secateur-targets.cmake)
 @define_cuda_target@]])
   write_basic_package_version_file(secateur-config-version.cmake
-    COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
+    COMPATIBILITY SameMinorVersion ${any_architecture})
   install(FILES ${PROJECT_BINARY_DIR}/secateur-config.cmake
                 ${PROJECT_BINARY_DIR}/secateur-config-version.cmake DESTINATION ${package_dir})
 endif()
 
-if(SECATEUR_ENABLE_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 90)
-  endif()
-  enable_language(CUDA)
-endif()
-
 # The rest concerns only the project's own programs.
-set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 if(SECATEUR_BUILD_EXAMPLES)
   add_subdirectory(examples)
 endif()

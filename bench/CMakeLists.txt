@@ -1,16 +1,16 @@
 find_package(benchmark REQUIRED)
 
 add_executable(secateur_bench main.cpp model.cpp prune.cpp quantize.cpp)
-target_link_libraries(secateur_bench PRIVATE secateur::secateur benchmark::benchmark)
+target_link_libraries(secateur_bench PRIVATE secateur::compiled benchmark::benchmark)
 
 add_executable(secateur_exchange exchange.cpp)
-target_link_libraries(secateur_exchange PRIVATE secateur::secateur)
+target_link_libraries(secateur_exchange PRIVATE secateur::compiled)
 
 # products.py loads this.
 find_package(Eigen3 3.4 QUIET NO_MODULE)
 if(Eigen3_FOUND)
   add_library(products MODULE EXCLUDE_FROM_ALL products.cpp eigen_products.cpp)
-  target_link_libraries(products PRIVATE secateur::secateur benchmark::benchmark Eigen3::Eigen)
+  target_link_libraries(products PRIVATE secateur::compiled benchmark::benchmark Eigen3::Eigen)
   set_source_files_properties(eigen_products.cpp PROPERTIES
     COMPILE_OPTIONS "-O3;-march=native;-DNDEBUG;-Wno-maybe-uninitialized")
 endif()
@@ -18,5 +18,5 @@ endif()
 if(SECATEUR_ENABLE_CUDA)
   add_executable(secateur_gpu_bench gpu.cu)
   target_compile_options(secateur_gpu_bench PRIVATE -O2) # launches are timed too
-  target_link_libraries(secateur_gpu_bench PRIVATE secateur::cuda benchmark::benchmark)
+  target_link_libraries(secateur_gpu_bench PRIVATE secateur::cuda secateur::compiled benchmark::benchmark)
 endif()

@@ -7,13 +7,6 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
-find_package(Threads REQUIRED)
-
-# An sdist has its own copy of the headers.
-set(library ${PROJECT_SOURCE_DIR})
-if(NOT EXISTS ${library}/include)
-  set(library ${PROJECT_SOURCE_DIR}/../..)
-endif()
 
 set(SECATEUR_ENABLE_CUDA AUTO CACHE STRING "ON, OFF, or AUTO to use nvcc if it is found")
 if(SECATEUR_ENABLE_CUDA STREQUAL AUTO)
@@ -34,8 +27,15 @@ if(SECATEUR_ENABLE_CUDA)
   set_source_files_properties(native/module.cpp PROPERTIES LANGUAGE CUDA)
 endif()
 
+# An sdist has its own copy of the library.
+set(library ${PROJECT_SOURCE_DIR}/library)
+if(NOT EXISTS ${library})
+  set(library ${PROJECT_SOURCE_DIR}/../..)
+endif()
+set(BUILD_SHARED_LIBS OFF)
+add_subdirectory(${library} library)
+
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS native/module.cpp)
-target_include_directories(_native PRIVATE ${library}/include)
-target_link_libraries(_native PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
+target_link_libraries(_native PRIVATE secateur::compiled nlohmann_json::nlohmann_json)
 install(TARGETS _native LIBRARY DESTINATION secateur)
 install(FILES ${library}/LICENSE DESTINATION ${SKBUILD_METADATA_DIR}/licenses)

@@ -6,5 +6,6 @@
 #include "secateur/model/plan/queries.hpp"
 #include "secateur/model/run/pruner.hpp"
 #include "secateur/model/run/run_rounds.hpp"
+#include "secateur/model/run/sharding.hpp"
 #include "secateur/model/run/shrink.hpp"
 #include "secateur/secateur.hpp"

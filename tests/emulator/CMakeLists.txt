@@ -5,15 +5,24 @@ target_include_directories(emulator BEFORE PUBLIC include ..)
 target_compile_options(emulator PUBLIC $<$<CXX_COMPILER_ID:Clang>:-fsanitize-address-use-after-return=never>)
 target_compile_features(emulator PUBLIC cxx_std_20)
 
-add_gpu_suite(emulated runtime_calls.cpp)
 target_compile_options(emulator PRIVATE ${long_running})
-target_link_libraries(emulated PRIVATE emulator secateur::secateur)
+
+# The GPU's parts of secateur::compiled.
+file(GLOB gpu_parts ${PROJECT_SOURCE_DIR}/include/secateur/compiled/src/*.cu)
+set_source_files_properties(${gpu_parts} PROPERTIES LANGUAGE CXX)
+add_library(emulated_library STATIC ${gpu_parts})
+set_target_properties(emulated_library PROPERTIES UNITY_BUILD OFF)
+target_compile_definitions(emulated_library PUBLIC SECATEUR_COMPILED_CUDA)
+target_link_libraries(emulated_library PUBLIC emulator secateur::compiled)
+set_source_files_properties(${kernel_parts} PROPERTIES COMPILE_OPTIONS "${long_running}")
+
+add_gpu_suite(emulated runtime_calls.cpp)
 
 if(TARGET secateur_commands)
   set(engine ${PROJECT_SOURCE_DIR}/examples/cli/devices/gpu_engine.cu)
   set_source_files_properties(${engine} PROPERTIES LANGUAGE CXX)
   add_executable(emulated_command ${engine})
-  target_link_libraries(emulated_command PRIVATE emulator secateur_commands)
+  target_link_libraries(emulated_command PRIVATE emulated_library secateur_commands)
   set_target_properties(emulated_command PROPERTIES OUTPUT_NAME secateur)
   add_command_suite(emulated emulated_command)
 endif()

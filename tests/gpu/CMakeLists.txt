@@ -2,9 +2,12 @@
 
 set(device_cases ${conformance_cases} ${model_cases} gpu/devices.cpp gpu/placement.cpp
   gpu/scratch.cpp gpu/streams.cpp)
-set(host_parts ${oracles} model/on_threads.cpp support/tensor.cpp gpu/main.cpp)
+set(host_parts model/on_threads.cpp gpu/main.cpp)
 list(TRANSFORM device_cases PREPEND ${PROJECT_SOURCE_DIR}/tests/)
 list(TRANSFORM host_parts PREPEND ${PROJECT_SOURCE_DIR}/tests/)
+
+set(slow_parts ${oracles} support/tensor.cpp)
+list(TRANSFORM slow_parts PREPEND ${PROJECT_SOURCE_DIR}/tests/)
 
 function(add_gpu_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
@@ -12,11 +15,13 @@ function(add_gpu_test name)
 endfunction()
 
 function(add_gpu_suite name)
+  add_library(${name}_oracles OBJECT ${slow_parts})
+  target_include_directories(${name}_oracles PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_definitions(${name}_oracles PUBLIC SECATEUR_TEST_GPU DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+  target_compile_options(${name}_oracles PRIVATE ${long_running})
+  target_link_libraries(${name}_oracles PUBLIC ${runtime} secateur::compiled doctest::doctest)
   add_executable(${name} ${device_cases} ${host_parts} ${ARGN})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_compile_definitions(${name} PRIVATE SECATEUR_TEST_GPU DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-  target_compile_options(${name} PRIVATE ${long_running})
-  target_link_libraries(${name} PRIVATE doctest::doctest nlohmann_json::nlohmann_json)
+  target_link_libraries(${name} PRIVATE ${name}_oracles nlohmann_json::nlohmann_json)
   add_gpu_test(${name}_selection ${name} --source-file=*selection.cpp)
   add_gpu_test(${name}_others ${name} --source-file-exclude=*selection.cpp)
 endfunction()
@@ -27,12 +32,12 @@ function(add_command_suite name command)
   target_include_directories(${name}_cli PRIVATE ..)
   target_compile_definitions(${name}_cli PRIVATE SECATEUR_BIN="$<TARGET_FILE_DIR:${command}>")
   target_link_libraries(${name}_cli PRIVATE
-    ${runtime} secateur::secateur doctest::doctest nlohmann_json::nlohmann_json)
+    ${runtime} secateur::compiled doctest::doctest nlohmann_json::nlohmann_json)
   add_gpu_test(${name}_cli ${name}_cli)
 endfunction()
 
 if(SECATEUR_EMULATE_GPU)
-  set(runtime emulator)
+  set(runtime emulated_library)
   add_subdirectory(../emulator emulator)
 endif()
 
@@ -48,9 +53,11 @@ if(SECATEUR_ENABLE_CUDA)
   set_source_files_properties(${device_cases} PROPERTIES LANGUAGE CUDA)
   add_gpu_suite(gpu)
   # CI makes warnings errors.
-  target_compile_options(gpu PRIVATE
-    $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills$<COMMA>-warn-lmem-usage>)
-  target_link_libraries(gpu PRIVATE secateur::cuda ${runtime})
+  foreach(target gpu secateur_compiled)
+    target_compile_options(${target} PRIVATE
+      $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills$<COMMA>-warn-lmem-usage>)
+  endforeach()
+  target_link_libraries(gpu PRIVATE secateur::cuda)
 
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})

@@ -5,6 +5,8 @@
 #include <optional>
 #include <tuple>
 
+#include <secateur/model/run/unit_solver.hpp>
+
 #include "model/network.hpp"
 
 namespace test {

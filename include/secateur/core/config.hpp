@@ -62,14 +62,20 @@
 #define SECATEUR_FOR_CPU for_any_cpu
 #endif
 
-// Likewise, a file must launch the GPU kernels that were built for its own architectures.
-#ifdef __CUDA_ARCH_LIST__
-#define SECATEUR_PASTE(a, b, c, d, e, f, g, h, i, j, k, l, m, n, ...) \
-  a##b##c##d##e##f##g##h##i##j##k##l##m##n
-#define SECATEUR_JOIN(...) SECATEUR_PASTE(__VA_ARGS__, , , , , , , , , , , , , )
-#define SECATEUR_BASELINE SECATEUR_JOIN(SECATEUR_FOR_CPU, _sm, __CUDA_ARCH_LIST__)
+// Likewise, a file must launch the GPU kernels that were built for its own architectures, and
+// secateur::compiled must not be handed the functions that stand in for its own.
+#ifdef SECATEUR_COMPILED
+#define SECATEUR_LINKAGE _calling
 #else
-#define SECATEUR_BASELINE SECATEUR_FOR_CPU
+#define SECATEUR_LINKAGE
+#endif
+#define SECATEUR_PASTE(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, ...) \
+  a##b##c##d##e##f##g##h##i##j##k##l##m##n##o
+#define SECATEUR_JOIN(...) SECATEUR_PASTE(__VA_ARGS__, , , , , , , , , , , , , , )
+#ifdef __CUDA_ARCH_LIST__
+#define SECATEUR_BASELINE SECATEUR_JOIN(SECATEUR_FOR_CPU, SECATEUR_LINKAGE, _sm, __CUDA_ARCH_LIST__)
+#else
+#define SECATEUR_BASELINE SECATEUR_JOIN(SECATEUR_FOR_CPU, SECATEUR_LINKAGE)
 #endif
 
 static_assert(std::endian::native == std::endian::little, "secateur needs a little-endian target");

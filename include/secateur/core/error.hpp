@@ -1,10 +1,10 @@
 #pragma once
 
-#include <charconv>
 #include <concepts>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <initializer_list>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -20,10 +20,10 @@ namespace SECATEUR_NAMESPACE {
 ///
 /// Without exceptions the message goes to the function that the macro SECATEUR_ERROR_HANDLER names,
 /// which takes a `const char*` and must not return. The default prints it and aborts.
-class error : public std::runtime_error {
+class [[gnu::visibility("default")]] error : public std::runtime_error {
  public:
-  explicit error(const std::string& cause)
-      : std::runtime_error("secateur: " + detail::printable(cause)) {}
+  [[gnu::cold, gnu::noinline]] explicit error(const std::string& cause)
+      : std::runtime_error(detail::printable(cause, std::string_view::npos, "secateur: ")) {}
 
   /// The message without its prefix, for callers that add context of their own.
   [[nodiscard]] std::string_view cause() const noexcept {
@@ -32,11 +32,14 @@ class error : public std::runtime_error {
 };
 
 /// A score is NaN, so its unit has no place in the order. Reports the first such unit.
-class nan_error : public error {
+class [[gnu::visibility("default")]] nan_error : public error {
  public:
-  nan_error(std::int64_t tensor, std::int64_t index, const std::string& name = {})
-      : error("the score at index " + std::to_string(index) + " of tensor " +
-              (name.empty() ? std::to_string(tensor) : '"' + name + '"') + " is NaN"),
+  [[gnu::cold, gnu::noinline]] nan_error(std::int64_t tensor, std::int64_t index,
+                                         const std::string& name = {})
+      : error(
+            name.empty()
+                ? detail::concat("the score at index ", index, " of tensor ", tensor, " is NaN")
+                : detail::concat("the score at index ", index, " of tensor \"", name, "\" is NaN")),
         tensor_(tensor),
         index_(index) {}
 
@@ -56,49 +59,34 @@ class nan_error : public error {
 
 namespace detail {
 
+#if !defined(__cpp_exceptions) && !defined(_CPPUNWIND)
+[[noreturn]] inline void halt(const char* message) {
+#ifdef SECATEUR_ERROR_HANDLER
+  SECATEUR_ERROR_HANDLER(message);
+#else
+  std::fprintf(stderr, "%s\n", message);
+#endif
+  std::abort();
+}
+#endif
+
 template <class Error>
 [[noreturn]] void raise(const Error& failure) {
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
   throw Error(failure);
-#elif defined(SECATEUR_ERROR_HANDLER)
-  SECATEUR_ERROR_HANDLER(failure.what());
-  std::abort();
 #else
-  std::fprintf(stderr, "%s\n", failure.what());
-  std::abort();
+  halt(failure.what());
 #endif
 }
 
-[[noreturn, gnu::cold, gnu::noinline]] inline void fail_with(const std::string& cause) {
-  detail::raise(error(cause));
-}
-
-/// One copy serves literals of every length.
-[[gnu::noinline]] inline void append_text(std::string& text, const char* part) { text += part; }
-
-template <class Part>
-void append_text(std::string& text, const Part& part) {
-  if constexpr (std::is_arithmetic_v<Part>) {
-    char digits[32];
-    text.append(digits, std::to_chars(digits, digits + sizeof digits, part).ptr);
-  } else if constexpr (std::is_convertible_v<const Part&, std::string_view>) {
-    text += std::string_view(part);
-  } else {
-    text += to_string(part);
-  }
-}
-
-/// Joins text, numbers and anything that has a `to_string`.
-template <class... Parts>
-std::string concat(const Parts&... parts) {
-  std::string text;
-  (append_text(text, parts), ...);
-  return text;
+[[noreturn, gnu::cold, gnu::noinline]] inline void fail_with(
+    std::initializer_list<text_piece> pieces) {
+  detail::raise(error(joined(pieces)));
 }
 
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  fail_with(concat(parts...));
+[[noreturn]] SECATEUR_INLINE void fail(const Parts&... parts) {
+  fail_with({detail::piece_of(parts)...});
 }
 
 template <class T>

@@ -16,6 +16,12 @@ inline namespace SECATEUR_BASELINE {
 template <class Executor>
 struct backend;
 
+#ifndef SECATEUR_COMPILED
+/// compiled/backend.hpp has the other choice.
+template <class Executor, class Own>
+using primitives_for = Own;
+#endif
+
 /// Brings one value from the executor's space to the host.
 template <class Executor, class T>
 T read_value(Executor& ex, const T* place) {

@@ -12,7 +12,7 @@ namespace detail {
 /// Where each element of a view lies. Both kinds of view inherit these members.
 class layout {
  public:
-  constexpr layout(const secateur::shape& extents, const secateur::strides& steps)
+  [[gnu::noinline]] constexpr layout(const secateur::shape& extents, const secateur::strides& steps)
       : shape_(extents), strides_(steps) {
     if (steps.rank() != extents.rank()) {
       fail("shape ", extents, " needs ", extents.rank(), " strides but was given ", steps);

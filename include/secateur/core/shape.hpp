@@ -49,11 +49,11 @@ class per_axis {
 
   /// As "[64, 3, 7, 7]".
   friend std::string to_string(const per_axis& values) {
-    std::string text = "[";
-    for (const std::int64_t value : values) {
-      text += (text.size() > 1 ? ", " : "") + std::to_string(value);
+    std::string text;
+    for (int axis = 0; axis < values.rank(); ++axis) {
+      append(text, concat(axis > 0 ? ", " : "", values[axis]));
     }
-    return text + "]";
+    return concat("[", text, "]");
   }
 
  private:
@@ -96,7 +96,7 @@ class shape : public detail::per_axis {
   friend bool operator==(const shape&, const shape&) = default;
 
  private:
-  [[nodiscard]] constexpr std::int64_t checked_size() const {
+  [[nodiscard, gnu::noinline]] constexpr std::int64_t checked_size() const {
     // Byte offsets of the widest element type must fit too.
     constexpr std::int64_t limit = std::numeric_limits<std::int64_t>::max() / 8;
     const per_axis& extents = *this;
@@ -138,7 +138,7 @@ class strides : public detail::per_axis {
 namespace detail {
 
 /// Negative axes count from the end.
-inline int resolve_axis(int axis, const shape& extents) {
+[[gnu::noinline]] inline int resolve_axis(int axis, const shape& extents) {
   if (axis < -extents.rank() || axis >= extents.rank()) {
     fail("shape ", extents, " has no axis ", axis);
   }
@@ -152,7 +152,7 @@ struct axis_split {
   std::int64_t inner = 1;
 };
 
-inline axis_split split_at(const shape& extents, int axis) {
+[[gnu::noinline]] inline axis_split split_at(const shape& extents, int axis) {
   const int middle = resolve_axis(axis, extents);
   axis_split split;
   for (int a = 0; a < extents.rank(); ++a) {

@@ -1,13 +1,73 @@
 #pragma once
 
+#include <charconv>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
+#include <initializer_list>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "secateur/core/config.hpp"
 
 namespace SECATEUR_NAMESPACE::detail {
+
+[[gnu::noinline]] inline void append(std::string& text, std::string_view more) { text += more; }
+
+// Text is joined from pieces whose types are erased, so that each message costs little to compile.
+
+struct text_piece {
+  const void* value;
+  void (*append)(std::string& text, const void* value);
+};
+
+template <class Part>
+void append_part(std::string& text, const void* value) {
+  const Part& part = *static_cast<const Part*>(value);
+  char digits[32];
+  if constexpr (std::is_floating_point_v<Part>) {
+    append(text, {digits, std::to_chars(digits, digits + sizeof digits, part).ptr});
+  } else if constexpr (std::is_signed_v<Part>) {
+    std::snprintf(digits, sizeof digits, "%jd", std::intmax_t{part});
+    append(text, digits);
+  } else if constexpr (std::is_unsigned_v<Part>) {
+    std::snprintf(digits, sizeof digits, "%ju", std::uintmax_t{part});
+    append(text, digits);
+  } else if constexpr (std::is_convertible_v<const Part&, std::string_view>) {
+    append(text, part);
+  } else {
+    append(text, to_string(part));
+  }
+}
+
+inline void append_literal(std::string& text, const void* letters) {
+  append(text, static_cast<const char*>(letters));
+}
+
+template <class Part>
+text_piece piece_of(const Part& part) {
+  static_assert(!std::is_same_v<Part, bool>, "a message says what a flag means");
+  if constexpr (std::is_convertible_v<const Part&, const char*>) {
+    return {static_cast<const char*>(part), append_literal};
+  } else {
+    return {&part, append_part<Part>};
+  }
+}
+
+[[gnu::noinline]] inline std::string joined(std::initializer_list<text_piece> pieces) {
+  std::string text;
+  for (const text_piece& piece : pieces) {
+    piece.append(text, piece.value);
+  }
+  return text;
+}
+
+/// Joins text, numbers and anything that has a `to_string`.
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  return joined({detail::piece_of(parts)...});
+}
 
 struct character {
   char32_t code = 0;
@@ -60,23 +120,26 @@ inline bool is_unprintable(char32_t code) {
 
 /// Text that is safe to show: unprintable characters become as \u001b, and bytes that are not
 /// UTF-8 as \xff. Past `most` bytes of the input, "..." stands for the rest.
-inline std::string printable(std::string_view text, std::size_t most = std::string_view::npos) {
+[[gnu::noinline]] inline std::string printable(std::string_view text,
+                                               std::size_t most = std::string_view::npos,
+                                               std::string_view before = {}) {
   std::string shown;
+  append(shown, before);
   std::size_t at = 0;
   while (at < text.size() && at < most) {
-    const character next = first_character(text.substr(at));
+    const character next = first_character({text.data() + at, text.size() - at});
     if (next.bytes > 0 && !is_unprintable(next.code)) {
-      shown += text.substr(at, next.bytes);
+      append(shown, {text.data() + at, next.bytes});
     } else {
-      const char32_t code = next.bytes > 0 ? next.code : static_cast<unsigned char>(text[at]);
-      shown += next.bytes > 0 ? "\\u" : "\\x";
-      for (unsigned digit = next.bytes > 0 ? 4 : 2; digit > 0; --digit) {
-        shown += "0123456789abcdef"[code >> 4 * (digit - 1) & 0xfU];
-      }
+      const unsigned code = next.bytes > 0 ? next.code : static_cast<unsigned char>(text[at]);
+      char escape[16];
+      std::snprintf(escape, sizeof escape, next.bytes > 0 ? "\\u%04x" : "\\x%02x", code);
+      append(shown, escape);
     }
     at += next.bytes > 0 ? next.bytes : 1;
   }
-  return at < text.size() ? shown + "..." : shown;
+  append(shown, at < text.size() ? "..." : "");
+  return shown;
 }
 
 /// Text from a file, for a message.

@@ -73,7 +73,7 @@ class unit {
 /// order. An empty tensor has none.
 class tiling {
  public:
-  tiling(const secateur::shape& extents, const unit& by)
+  [[gnu::noinline]] tiling(const secateur::shape& extents, const unit& by)
       : shape_(extents), by_channels_(by.kind_ == unit::kind::channels) {
     if (by.kind_ == unit::kind::blocks &&
         (by.block_.rank() != extents.rank() || by.block_.size() == 0)) {

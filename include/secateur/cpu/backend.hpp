@@ -7,26 +7,33 @@
 #include <numeric>
 
 #include "secateur/core/buffer.hpp"
+#include "secateur/core/digit_query.hpp"
+#include "secateur/core/range.hpp"
 #include "secateur/cpu/access/huge_pages.hpp"
 #include "secateur/cpu/masks.hpp"
+#include "secateur/cpu/score/lowering.hpp"
+#include "secateur/cpu/sorting.hpp"
+
+#ifdef SECATEUR_COMPILED
+#include "secateur/compiled/backend.hpp"
+#include "secateur/compiled/cpu_kernels.hpp"
+#else
 #include "secateur/cpu/products.hpp"
 #include "secateur/cpu/quantize/codes.hpp"
 #include "secateur/cpu/quantize/histograms.hpp"
-#include "secateur/cpu/quantize/ranges.hpp"
-#include "secateur/cpu/score/lowering.hpp"
+#include "secateur/cpu/score/distances.hpp"
+#include "secateur/cpu/score/outputs.hpp"
 #include "secateur/cpu/select/digit_counts.hpp"
 #include "secateur/cpu/select/groups.hpp"
-#include "secateur/cpu/select/lowest.hpp"
 #include "secateur/cpu/select/rows.hpp"
-#include "secateur/cpu/sorting.hpp"
+#endif
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
 /// The front end has checked shapes and spaces. Whatever writes a mask leaves its padding 0.
-template <>
-struct backend<cpu> {
+struct cpu_primitives {
   using scratch = scratch_scope;
 
   static buffer<host> make_buffer(cpu& /*ex*/, std::size_t bytes) {
@@ -202,7 +209,7 @@ struct backend<cpu> {
   static void select_in_rows(cpu& ex, const Field& field, const selection_bits& bits,
                              const axis_split& rows, std::int64_t k, std::int64_t layers = 1) {
     select(ex, 1, only<Field>{field}, &bits, [&](const auto* source) {
-      return select_row_keys(ex, *source, rows, layers, k, bits.result);
+      return select_row_keys(ex, source, rows, layers, k, bits.result);
     });
   }
 
@@ -211,7 +218,7 @@ struct backend<cpu> {
   static void select_in_groups(cpu& ex, const Field& field, const selection_bits& bits,
                                const axis_split& along, int n, int m) {
     select(ex, 1, only<Field>{field}, &bits, [&](const auto* source) {
-      return source->size == 0 || group_selector(ex, *source, along, n, m, bits.result).run();
+      return select_group_keys(ex, source, along, n, m, bits.result);
     });
   }
 
@@ -221,9 +228,7 @@ struct backend<cpu> {
   static void write_scores(cpu& ex, const Field& field, const any_view<host>& out,
                            const selection_bits& bits = {}) {
     scratch_scope scratch(ex);
-    const auto& source = exact_scores(ex, scratch, field, out.size(), bits);
-    update_from_scores(ex, source, out,
-                       [](const std::byte* /*old*/, double score) { return score; });
+    store_scores(ex, exact_scores(ex, scratch, field, out.size(), bits), out);
   }
 
   /// Adds each unit's score to a contiguous view, or raises nan_error and adds nothing.
@@ -231,17 +236,7 @@ struct backend<cpu> {
   static void add_scores(cpu& ex, const Field& field, const any_view<host>& sums,
                          const selection_bits& bits = {}) {
     scratch_scope scratch(ex);
-    const auto& source = exact_scores(ex, scratch, field, sums.size(), bits);
-    report_nan(ex, &source, 1);
-    if (sums.dtype() == dtype::float32) {
-      update_from_scores<float>(ex, source, sums, [](const std::byte* old, double add) {
-        return load<float>(old) + add;
-      });
-    } else {
-      update_from_scores<double>(ex, source, sums, [](const std::byte* old, double add) {
-        return load<double>(old) + add;
-      });
-    }
+    add_to_sums(ex, exact_scores(ex, scratch, field, sums.size(), bits), sums);
   }
 
   // An op is an element_op of quant/codec.hpp. It gets the scale of each element's unit and the
@@ -334,29 +329,17 @@ struct backend<cpu> {
   }
 
   template <class Field>
-  static const key_source<std::int64_t>& exact_scores(cpu& ex, scratch_scope& scratch,
+  static const key_source<std::int64_t>* exact_scores(cpu& ex, scratch_scope& scratch,
                                                       const Field& field, std::int64_t units,
                                                       selection_bits bits = {}) {
     bits.units = units;
-    return *lower_fields<std::int64_t>(ex, scratch, 1, only<Field>{field}, &bits, dtype::float64);
-  }
-
-  template <class Element = void, class Update>
-  static void update_from_scores(cpu& ex, const key_source<std::int64_t>& source,
-                                 const any_view<host>& out, const Update& update) {
-    visit_dtype<Element>(out.dtype(), [&]<class T>(T /*unused*/) {
-      parallel_tiles(ex, out.size(), [&](std::int64_t first, std::int64_t count) {
-        alignas(64) std::int64_t keys[tile_size];
-        source.copy(ex.instructions(), first, count, keys);
-        scatter<bits_of<T>>(out.writable_data(), out, first, count, [&](std::byte* target) {
-          for (std::int64_t i = 0; i < count; ++i, target += sizeof(T)) {
-            store(target, static_cast<T>(update(target, score_of(keys[i]))));
-          }
-        });
-      });
-    });
+    return lower_fields<std::int64_t, Field>(ex, scratch, 1, only<Field>{field}, &bits,
+                                             dtype::float64);
   }
 };
+
+template <>
+struct backend<cpu> : primitives_for<cpu, cpu_primitives> {};
 
 }  // namespace SECATEUR_BASELINE
 }  // namespace detail

@@ -8,28 +8,32 @@
 #include "secateur/cpu/simd/avx512.hpp"
 #include "secateur/cpu/simd/neon.hpp"
 #include "secateur/cpu/simd/portable.hpp"
+#include "secateur/cpu/simd/targets.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
 /// Calls `kernel(isa)` compiled for `set`. What the kernel calls must be SECATEUR_INLINE or small,
-/// and should take its arguments by value, so that stores cannot seem to change them.
-template <class Kernel>
+/// and should take its arguments by value, so that stores cannot seem to change them. A caller
+/// that never asks for the portable set can leave that copy out.
+template <bool Portable = true, class Kernel>
 auto dispatch([[maybe_unused]] instruction_set set, const Kernel& kernel) {
 #if defined(__GNUC__) && defined(__x86_64__)
   if (set == instruction_set::avx512) {
-    return avx512::enter(kernel);
+    return enter_avx512<avx512>(kernel);
   }
   if (set == instruction_set::avx2) {
-    return avx2::enter(kernel);
+    return enter_avx2<avx2>(kernel);
   }
 #elif defined(__GNUC__) && defined(__aarch64__)
   if (set == instruction_set::neon) {
     return neon::enter(kernel);
   }
 #endif
-  return portable::enter(kernel);
+  if constexpr (Portable) {
+    return portable::enter(kernel);
+  }
 }
 
 template <class Isa, class Key>

@@ -15,6 +15,10 @@
 #include "secateur/gpu/select_rows.cuh"
 #include "secateur/gpu/sorting.cuh"
 
+#ifdef SECATEUR_COMPILED
+#include "secateur/compiled/backend.hpp"
+#endif
+
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 namespace on_gpu {
 
@@ -345,6 +349,6 @@ struct primitives {
 }  // namespace on_gpu
 
 template <>
-struct backend<gpu> : on_gpu::primitives {};
+struct backend<gpu> : primitives_for<gpu, on_gpu::primitives> {};
 
 }  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE

@@ -26,14 +26,34 @@ concept writable_mask_range = requires(Range& range) {
 };
 
 namespace detail {
+
+template <class By, class Budget>
+concept misfit = !(criterion<By> && tensor_budget<Budget>) &&
+                 !(criterion_range<By> && std::same_as<Budget, global>);
+
+template <class By, class Budget>
+constexpr void explain_misfit() {
+  if constexpr (!criterion<By> && !criterion_range<By>) {
+    require_criterion<By>();
+  } else if constexpr (std::same_as<Budget, global>) {
+    static_assert(criterion_range<By>,
+                  "secateur: global takes a range of criteria; for one tensor use sparsity");
+  } else if constexpr (tensor_budget<Budget>) {
+    static_assert(criterion<By>, "secateur: a range of criteria needs a global budget");
+  } else {
+    static_assert(tensor_budget<Budget>,
+                  "secateur: the budget must be sparsity{share}, prune_count, per_row, n_of_m or "
+                  "global");
+  }
+}
+
 inline namespace SECATEUR_BASELINE {
 
-template <class Executor, class Criteria, class Masks>
-void select_together(Executor& ex, const Criteria& by, const global& budget, Masks& targets,
-                     selection_mode mode) {
-  constexpr int statistic = item_of<const Criteria>::statistic;
+template <selection_mode Mode, class Executor, class Criteria, class Masks>
+void select_together(Executor& ex, const Criteria& by, const global& budget, Masks& targets) {
+  using given = std::remove_const_t<item_of<const Criteria>>;
   if constexpr (memory_space<space_of<item_of<const Criteria>>>) {
-    detail::select_many<statistic>(ex, by, budget, targets, mode);
+    detail::select_many<given, Mode>(ex, by, budget, targets);
   } else {
     using item = decltype(detail::bound_criterion(ex.space(), *std::begin(by)));
     // In scratch, so that a warm call allocates nothing.
@@ -46,7 +66,7 @@ void select_together(Executor& ex, const Criteria& by, const global& budget, Mas
     for (const auto& one : by) {
       items.push_back(detail::bound_criterion(ex.space(), one));
     }
-    detail::select_many<statistic>(ex, items, budget, targets, mode);
+    detail::select_many<given, Mode>(ex, items, budget, targets);
   }
 }
 
@@ -61,8 +81,8 @@ inline namespace SECATEUR_BASELINE {
 /// are all zero; `out` is then unspecified.
 template <executor Executor, criterion Criterion, tensor_budget Budget, writable_mask Out>
 void allocate(Executor& ex, const Criterion& by, const Budget& budget, Out&& out) {
-  detail::select_one<Criterion::statistic>(ex, detail::bound_criterion(ex.space(), by), budget, out,
-                                           detail::selection_mode::replace);
+  detail::select_one<Criterion, detail::selection_mode::replace>(
+      ex, detail::bound_criterion(ex.space(), by), budget, out);
 }
 
 /// As above, into a new mask.
@@ -77,7 +97,7 @@ template <executor Executor, criterion Criterion, tensor_budget Budget>
 /// earlier tensor goes first.
 template <executor Executor, criterion_range Criteria, writable_mask_range Out>
 void allocate(Executor& ex, const Criteria& by, const global& budget, Out&& out) {
-  detail::select_together(ex, by, budget, out, detail::selection_mode::replace);
+  detail::select_together<detail::selection_mode::replace>(ex, by, budget, out);
 }
 
 /// As above, into a vector of new masks.
@@ -97,14 +117,29 @@ template <executor Executor, criterion_range Criteria>
 /// elements are, and pruned elements read as +0. A call that throws leaves the mask as it was.
 template <executor Executor, criterion Criterion, tensor_budget Budget, writable_mask Mask>
 void tighten(Executor& ex, const Criterion& by, const Budget& budget, Mask&& bits) {
-  detail::select_one<Criterion::statistic>(ex, detail::bound_criterion(ex.space(), by), budget,
-                                           bits, detail::selection_mode::tighten);
+  detail::select_one<Criterion, detail::selection_mode::tighten>(
+      ex, detail::bound_criterion(ex.space(), by), budget, bits);
 }
 
 /// As above, for many tensors ranked together. A call that throws leaves every mask as it was.
 template <executor Executor, criterion_range Criteria, writable_mask_range Masks>
 void tighten(Executor& ex, const Criteria& by, const global& budget, Masks&& bits) {
-  detail::select_together(ex, by, budget, bits, detail::selection_mode::tighten);
+  detail::select_together<detail::selection_mode::tighten>(ex, by, budget, bits);
+}
+
+// These two only say why the calls above do not fit.
+
+template <executor Executor, class By, class Budget, class... Out>
+  requires detail::misfit<By, Budget>
+mask<typename Executor::space_type> allocate(Executor& /*ex*/, const By& /*by*/,
+                                             const Budget& /*budget*/, Out&&... /*out*/) {
+  detail::explain_misfit<By, Budget>();
+  return {};
+}
+template <executor Executor, class By, class Budget, class Masks>
+  requires detail::misfit<By, Budget>
+void tighten(Executor& /*ex*/, const By& /*by*/, const Budget& /*budget*/, Masks&& /*bits*/) {
+  detail::explain_misfit<By, Budget>();
 }
 
 }  // namespace SECATEUR_BASELINE

@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "secateur/core/field.hpp"
+#include "secateur/prune/functors.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -24,6 +24,8 @@ class criterion_base {
   using space_type = Space;
   /// Which of the field's operands is a statistic that must not be all zero, if any is.
   static constexpr int statistic = -1;
+  /// Whether its type shows that every unit is an element, so that no code for others is built.
+  static constexpr bool by_elements = false;
 
   criterion_base(const tiling& units, Field field) : units_(units), field_(std::move(field)) {}
 
@@ -85,10 +87,24 @@ class summed_criterion
 template <class T>
 concept criterion = requires(const T& value) { detail::field_of(value); };
 
+namespace detail {
+
+template <class T>
+constexpr bool require_criterion() {
+  static_assert(criterion<T>,
+                "secateur: this is no criterion; give level{w}, l1{w} or another, or put a functor "
+                "in score{functor, w}");
+  return criterion<T>;
+}
+
+}  // namespace detail
+
 /// |w| for each element.
 template <detail::operand Weight>
 class level : public detail::mapped_criterion<detail::magnitude, Weight> {
  public:
+  static constexpr bool by_elements = true;
+
   explicit level(const Weight& weight)
       : level::mapped_criterion(tiling(weight.shape(), elements{}), {}, weight) {}
 };
@@ -140,8 +156,11 @@ class given_scores : public detail::mapped_criterion<detail::unchanged, Scores> 
 /// as double. The function is called from many threads, and may be called twice for an element, so
 /// it must give the same result each time.
 template <class Function, detail::operand Weight, detail::operand... Others>
-class score : public detail::mapped_criterion<Function, Weight, Others...> {
+class score : public detail::mapped_criterion<detail::checked_rank<Function, Weight, Others...>,
+                                              Weight, Others...> {
  public:
+  static constexpr bool by_elements = true;
+
   score(Function function, const Weight& weight, const Others&... others)
       : score::mapped_criterion(tiling(weight.shape(), elements{}), std::move(function), weight,
                                 others...) {}
@@ -149,7 +168,9 @@ class score : public detail::mapped_criterion<Function, Weight, Others...> {
 
 /// The sum of `term(w, others...)` over each unit. As for `score`, but all arithmetic is double.
 template <class Term, detail::operand Weight, detail::operand... Others>
-class summed_score : public detail::summed_criterion<Term, detail::unchanged, Weight, Others...> {
+class summed_score
+    : public detail::summed_criterion<detail::checked_functor<Term, double, Weight, Others...>,
+                                      detail::unchanged, Weight, Others...> {
  public:
   summed_score(Term term, const unit& by, const Weight& weight, const Others&... others)
       : summed_score::summed_criterion(by, std::move(term), weight, others...) {}

@@ -38,5 +38,13 @@ template <executor Executor, criterion Criterion>
   return result;
 }
 
+/// Only says why the calls above do not fit.
+template <executor Executor, class By, class... Out>
+  requires(!criterion<By>)
+std::vector<double> scores(Executor& /*ex*/, const By& /*by*/, Out&&... /*out*/) {
+  detail::require_criterion<By>();
+  return {};
+}
+
 }  // namespace SECATEUR_BASELINE
 }  // namespace SECATEUR_NAMESPACE

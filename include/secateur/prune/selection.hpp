@@ -82,12 +82,13 @@ void require_informed(Executor& ex, const Field& field, const selection_bits& bi
   }
 }
 
-/// `Statistic` is that of the criteria as the caller gave them.
-template <int Statistic, class Executor, class Criteria, class Budget, class Masks>
+/// `Given` is the type of the criteria as the caller gave them.
+template <class Given, selection_mode Mode, class Executor, class Criteria, class Budget,
+          class Masks>
 void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget& budget,
-            Masks masks, selection_mode mode) {
+            Masks masks) {
   using ops = backend<Executor>;
-  const bool tighten = mode == selection_mode::tighten;
+  constexpr bool tighten = Mode == selection_mode::tighten;
   std::int64_t words = 0;
   for (std::int64_t t = 0; t < tensors; ++t) {
     if (masks[t].shape() != criteria[t].shape()) {
@@ -95,7 +96,7 @@ void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget&
            criteria[t].shape());
     }
     ops::require_reachable(ex, read_bits(masks[t]));
-    words += staged_words(criteria[t].units(), mode);
+    words += staged_words(criteria[t].units(), Mode);
   }
 
   typename ops::scratch scratch(ex);
@@ -115,11 +116,11 @@ void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget&
     if (tighten && !units.is_by_elements()) {
       bits[t].kept_units = staged + word_count(bits[t].units);
     }
-    staged += staged_words(units, mode);
+    staged += staged_words(units, Mode);
   }
 
   using pair = unit_bits<writable_mask_view<typename Executor::space_type>>;
-  if (tighten) {
+  if constexpr (tighten && !Given::by_elements) {
     ops::find_kept_units(ex, tensors, [&](std::int64_t t) {
       const tiling& units = criteria[t].units();
       return pair{units, write_bits(masks[t]),
@@ -130,41 +131,44 @@ void select(Executor& ex, Criteria criteria, std::int64_t tensors, const Budget&
     [[maybe_unused]] const interruptible<Executor> choosing(ex);
     choose_units(ex, criteria, tensors, budget, bits);
   }
-  if constexpr (Statistic >= 0) {
+  if constexpr (Given::statistic >= 0) {
     for (std::int64_t t = 0; t < tensors; ++t) {
-      require_informed<Statistic>(ex, field_of(criteria[t]), bits[t], t);
+      require_informed<Given::statistic>(ex, field_of(criteria[t]), bits[t], t);
     }
   }
   // This is the only change to a mask that is being tightened, so it is made wholly or not at all.
-  const auto chosen_at = [&](std::int64_t t) {
-    const tiling& units = criteria[t].units();
-    return pair{units, write_bits(masks[t]),
-                tighten || !units.is_by_elements() ? bits[t].result : nullptr};
-  };
-  ops::spread_units(ex, tensors, chosen_at, tighten);
+  if constexpr (tighten || !Given::by_elements) {
+    ops::spread_units(
+        ex, tensors,
+        [&](std::int64_t t) {
+          const tiling& units = criteria[t].units();
+          return pair{units, write_bits(masks[t]),
+                      tighten || !units.is_by_elements() ? bits[t].result : nullptr};
+        },
+        tighten);
+  }
 }
 
-template <int Statistic, class Executor, class Criterion, class Budget, class Mask>
-void select_one(Executor& ex, const Criterion& by, const Budget& budget, Mask& target,
-                selection_mode mode) {
+template <class Given, selection_mode Mode, class Executor, class Criterion, class Budget,
+          class Mask>
+void select_one(Executor& ex, const Criterion& by, const Budget& budget, Mask& target) {
   if constexpr (require_same_space<Executor, Criterion, Mask>()) {
-    detail::select<Statistic>(ex, &by, 1, budget, &target, mode);
+    detail::select<Given, Mode>(ex, &by, 1, budget, &target);
   }
 }
 
 template <class Range>
 using item_of = std::remove_reference_t<decltype(*std::begin(std::declval<Range&>()))>;
 
-template <int Statistic, class Executor, class Criteria, class Masks>
-void select_many(Executor& ex, const Criteria& criteria, const global& budget, Masks& targets,
-                 selection_mode mode) {
+template <class Given, selection_mode Mode, class Executor, class Criteria, class Masks>
+void select_many(Executor& ex, const Criteria& criteria, const global& budget, Masks& targets) {
   if constexpr (require_same_space<Executor, item_of<const Criteria>, item_of<Masks>>()) {
     if (std::ssize(criteria) != std::ssize(targets)) {
       fail("global: ", std::ssize(criteria), " criteria need as many masks, but were given ",
            std::ssize(targets));
     }
-    detail::select<Statistic>(ex, std::begin(criteria), std::ssize(criteria), budget,
-                              std::begin(targets), mode);
+    detail::select<Given, Mode>(ex, std::begin(criteria), std::ssize(criteria), budget,
+                                std::begin(targets));
   }
 }
 

@@ -29,7 +29,7 @@ void check_policy(const Policy& policy, const unit& by) {
   if constexpr (requires { policy.check(); }) {
     policy.check();
   }
-  if constexpr (!range_policy<Policy>) {
+  if constexpr (searches<Policy>) {
     const int bins = policy.bins;
     if (bins < 16 || bins > 16384 || !std::has_single_bit(static_cast<unsigned>(bins))) {
       fail("bins is ", bins, " but must be a power of two from 16 to 16384");
@@ -54,16 +54,18 @@ inline unit only_unit(const any_grid& grid) {
 
 }  // namespace detail
 
-template <observer_policy Policy, memory_space Space>
+template <class Policy, memory_space Space>
 class qat_state;
 
-/// Watches batches and chooses quantization parameters for them. Its memory is fixed when it is
-/// made, and it keeps no pointer to a batch. A value: copies are deep.
+/// Watches batches and chooses quantization parameters by an `observer_policy`. Its memory is fixed
+/// when it is made, and it keeps no pointer to a batch. A value: copies are deep.
 ///
 /// Values are read as floats. Those that are not finite are skipped and counted, and those that a
 /// mask prunes are ignored. Batches may have any shape with the same units, as for `quant_params`.
-template <observer_policy Policy, memory_space Space = host>
+template <class Policy, memory_space Space = host>
 class observer {
+  static_assert(detail::explain_policy<Policy>());
+
  public:
   using space_type = Space;
 
@@ -212,7 +214,7 @@ class observer {
   [[nodiscard]] Space space() const { return bytes_.space(); }
 
  private:
-  template <observer_policy, memory_space>
+  template <class, memory_space>
   friend class observer;
   friend class qat_state<Policy, Space>;
   friend struct detail::observer_access;
@@ -258,7 +260,7 @@ class observer {
 
   [[nodiscard]] detail::statistics statistics_at(const void* data) const {
     detail::statistics result{const_cast<void*>(data), layout_.count(), 0, false};
-    if constexpr (!range_policy<Policy>) {
+    if constexpr (detail::searches<Policy>) {
       result.chooses = !layout_.by.spans_tensor();
       result.bins = result.chooses ? 0 : policy_.bins;
     }
@@ -290,7 +292,7 @@ observer(Executor&, Policy, const any_grid&, const unit&, const shape&)
 inline namespace SECATEUR_BASELINE {
 
 /// The parameters that an observer would choose from this one tensor.
-template <executor Executor, maybe_masked In, observer_policy Policy = min_max>
+template <executor Executor, maybe_masked In, class Policy = min_max>
 [[nodiscard]] auto choose_params(Executor& ex, const In& in, const any_grid& grid, const unit& by,
                                  Policy policy = {}) {
   const auto input = detail::bound(ex.space(), in);

@@ -29,6 +29,41 @@ concept search_policy =
 template <class Policy>
 concept observer_policy = range_policy<Policy> || search_policy<Policy>;
 
+namespace detail {
+
+template <class Policy>
+concept searches = search_policy<Policy> && !range_policy<Policy>;
+
+/// Says what a policy lacks. Observers build nothing for such a one, so this is the only error.
+template <class Policy>
+constexpr bool explain_policy() {
+  constexpr bool fits = observer_policy<Policy>;
+  constexpr bool updates = requires { &Policy::update; };
+  constexpr bool has_bins = requires(const Policy& policy) { int(policy.bins); };
+  constexpr bool chooses =
+      requires(Policy& policy, const histogram_view& seen, const range_fit& fit) {
+        policy.choose(seen, fit);
+      } || requires { &Policy::choose; };
+  if constexpr (updates) {
+    static_assert(fits,
+                  "secateur: a policy's update must be value_range update(value_range held, "
+                  "value_range batch) const");
+  } else if constexpr (has_bins) {
+    static_assert(fits,
+                  "secateur: a policy with bins needs value_range choose(const histogram_view&, "
+                  "const range_fit&) const");
+  } else if constexpr (chooses) {
+    static_assert(fits, "secateur: a policy that chooses a range needs a member int bins");
+  } else {
+    static_assert(fits,
+                  "secateur: an observer's policy needs value_range update(value_range held, "
+                  "value_range batch) const, or bins and choose");
+  }
+  return true;
+}
+
+}  // namespace detail
+
 /// The lowest and highest value.
 struct min_max {
   /// Over all batches. Otherwise over the latest alone, so that the range can follow a weight.

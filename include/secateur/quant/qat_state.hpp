@@ -13,7 +13,7 @@ namespace SECATEUR_NAMESPACE {
 ///
 /// Only `forward`, while observing, and the setters change the parameters. `convert(ex, w,
 /// state.params())` therefore exports the grid that was trained on, and training can go on.
-template <observer_policy Policy, memory_space Space = host>
+template <class Policy, memory_space Space = host>
 class qat_state {
  public:
   using space_type = Space;
@@ -149,7 +149,7 @@ class qat_state {
   }
 
  private:
-  template <observer_policy, memory_space>
+  template <class, memory_space>
   friend class qat_state;
 
   template <class From>

@@ -231,7 +231,7 @@ void fit_table(Executor& ex, const Policy& policy, const statistics& held, const
   prepare();
   find_range_of_all(ex, table.grid, held.ranges(), held.units, whole);
   const value_range* chosen = held.chooses ? held.chosen() : held.ranges();
-  if constexpr (!range_policy<Policy>) {
+  if constexpr (searches<Policy>) {
     if (!held.chooses) {
       ops::for_each(ex, held.units, 64 * held.bins,
                     choose_from_histogram<Policy>{policy, held, table.grid, whole, whole + 1});

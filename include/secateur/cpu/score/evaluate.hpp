@@ -75,14 +75,20 @@ SECATEUR_INLINE void evaluate_blocks(Out* out, std::int64_t count, std::int64_t 
 }
 
 /// Calls `update(out[i], operands[i]...)` for each i below `count`, or with `out[i % 64]` if
-/// `Fold`. The caller will next read `ahead` bytes further on.
+/// `Fold`. The caller will next read `ahead` bytes further on. The portable set, which has no
+/// instruction to widen 16-bit types, must be given them as floats.
 template <bool Fold = false, class T, class Operands, class Out, class Update>
 void evaluate(instruction_set set, const operand_tiles<T, Operands>& tiles, std::int64_t count,
               const Update& update, Out* out, std::int64_t ahead = stream_distance) {
   [&]<std::size_t... I>(std::index_sequence<I...>) {
-    dispatch(set, [&](auto isa) {
+    const auto kernel = [&](auto isa) {
       evaluate_blocks<decltype(isa), T, Fold>(out, count, ahead, update, tiles.data[I]...);
-    });
+    };
+    if constexpr (std::is_same_v<T, double>) {
+      portable::enter(kernel);  // weights are seldom double, so one loop serves
+    } else {
+      dispatch<sizeof(T) != 2>(set, kernel);
+    }
   }(std::make_index_sequence<Operands::count>{});
 }
 

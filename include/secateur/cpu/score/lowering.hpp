@@ -4,9 +4,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "secateur/core/callback.hpp"
 #include "secateur/core/executor.hpp"
 #include "secateur/core/key_width.hpp"
-#include "secateur/cpu/score/distances.hpp"
 #include "secateur/cpu/score/key_source.hpp"
 #include "secateur/cpu/score/unit_sums.hpp"
 
@@ -53,12 +53,22 @@ void compute_mapped(instruction_set set, const key_source<Key>& source, std::int
 }
 
 template <class Key, class Operands, class Rank, class Finish>
-void lower(cpu& /*ex*/, const mapped_field<Operands, Rank, Finish>& field, double* /*store*/,
+void lower(cpu& ex, const mapped_field<Operands, Rank, Finish>& field, double* /*store*/,
            key_source<Key>& source) {
   const any_view<host>& view = field.inputs.views[0];
   visit_dtype<typename Operands::element_type>(field.inputs.element(), [&]<class T>(T /*unused*/) {
-    if constexpr (sizeof(ranked_as<Operands, Rank, T>) <= sizeof(Key)) {
-      source.compute = &compute_mapped<Key, T, mapped_field<Operands, Rank, Finish>>;
+    using ranked = ranked_as<Operands, Rank, T>;
+    if constexpr (sizeof(ranked) <= sizeof(Key)) {
+      // Keys wider than the scores need are the rare case, so there 16-bit types share float's
+      // loop.
+      using element = std::conditional_t<sizeof(ranked) == sizeof(Key), T, real_of<T>>;
+      using form = mapped_field<Operands, Rank, Finish>;
+      source.compute = &compute_mapped<Key, element, form>;
+      if constexpr (sizeof(Key) > 2) {
+        if (ex.instructions() == instruction_set::portable) {
+          source.compute = &compute_mapped<Key, real_of<T>, form>;
+        }
+      }
     }
     if (std::is_same_v<Rank, magnitude> && sizeof(T) == sizeof(Key) && view.is_contiguous()) {
       source.stored = view.data();
@@ -86,19 +96,20 @@ template <class Operands, class Term, class Finish>
 void lower(cpu& ex, const summed_field<Operands, Term, Finish>& field, double* store,
            key_source<std::int64_t>& source) {
   if (stored_scores(field) > 0) {
-    sum_all_units(ex, terms_of(field, source.kept_elements), store);
+    sum_all_units(ex, terms_of(ex.instructions(), field, source.kept_elements), store);
     use_stored_scores(store, source);
     return;
   }
   source.compute = [](instruction_set set, const key_source<std::int64_t>& self, std::int64_t first,
                       std::int64_t count, std::int64_t* out) {
     const auto& erased = *static_cast<const summed_field<Operands, Term, Finish>*>(self.field);
-    compute_sums(set, terms_of(erased, self.kept_elements), first, count, out);
+    compute_sums(set, terms_of(set, erased, self.kept_elements), first, count, out);
   };
 }
 
-inline void lower(cpu& ex, const distance_field<host>& field, double* store,
-                  key_source<std::int64_t>& source) {
+template <class Space>
+void lower(cpu& ex, const distance_field<Space>& field, double* store,
+           key_source<std::int64_t>& source) {
   if (source.size > 0) {
     sum_distances(ex, field, source.kept_elements, source.kept_units, store);
     use_stored_scores(store, source);
@@ -106,10 +117,11 @@ inline void lower(cpu& ex, const distance_field<host>& field, double* store,
 }
 
 /// One source for each field, with the keys of `precision`. Sums that are kept are computed now.
-template <class Key, class FieldAt>
-key_source<Key>* lower_fields(cpu& ex, scratch_scope& scratch, std::int64_t tensors,
-                              const FieldAt& field_at, const selection_bits* bits,
-                              dtype precision) {
+template <class Key, class Field>
+[[gnu::noinline]] key_source<Key>* lower_fields(cpu& ex, scratch_scope& scratch,
+                                                std::int64_t tensors,
+                                                callback<const Field&(std::int64_t)> field_at,
+                                                const selection_bits* bits, dtype precision) {
   const auto stored_by = [&](std::int64_t t) {
     return visit_field(field_at(t), [](const auto& field) { return stored_scores(field); });
   };
@@ -142,7 +154,8 @@ void with_key_sources(cpu& ex, std::int64_t tensors, const FieldAt& field_at,
                       const selection_bits* bits, const User& use) {
   scratch_scope scratch(ex);
   with_key_type(tensors, field_at, [&]<class Key>(Key /*unused*/, dtype precision) {
-    use(lower_fields<Key>(ex, scratch, tensors, field_at, bits, precision));
+    use(lower_fields<Key, std::remove_cvref_t<decltype(field_at(0))>>(ex, scratch, tensors,
+                                                                      field_at, bits, precision));
   });
 }
 

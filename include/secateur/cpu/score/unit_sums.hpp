@@ -48,14 +48,20 @@ void add_terms(instruction_set set, const term_source& source, std::int64_t firs
 }
 
 template <class Operands, class Term, class Finish>
-term_source terms_of(const summed_field<Operands, Term, Finish>& field, bit_reader kept) {
+term_source terms_of(instruction_set set, const summed_field<Operands, Term, Finish>& field,
+                     bit_reader kept) {
+  using form = summed_field<Operands, Term, Finish>;
+  const bool widens = set == instruction_set::portable;
+  const dtype read =
+      widens ? common_dtype(field.inputs.element(), dtype::float32) : field.inputs.element();
   const auto add = visit_dtype<typename Operands::element_type>(
-      field.inputs.element(),
-      []<class T>(T /*unused*/) { return &add_terms<T, summed_field<Operands, Term, Finish>>; });
+      field.inputs.element(), [&]<class T>(T /*unused*/) {
+        return widens ? &add_terms<real_of<T>, form> : &add_terms<T, form>;
+      });
   const bool in_place =
       !kept && std::all_of(std::begin(field.inputs.views), std::end(field.inputs.views),
                            [&](const any_view<host>& view) {
-                             return view.is_contiguous() && view.dtype() == field.inputs.element();
+                             return view.is_contiguous() && view.dtype() == read;
                            });
   return {&field, &field.units,
           kept,   in_place ? std::int64_t{1} << 30 : tile_size,

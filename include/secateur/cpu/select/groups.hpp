@@ -238,6 +238,13 @@ class group_selector {
   std::atomic<bool> nan_ = false;
 };
 
+/// Returns false if a key is NaN.
+template <class Key>
+[[nodiscard]] bool select_group_keys(cpu& ex, const key_source<Key>* source,
+                                     const axis_split& along, int n, int m, std::uint64_t* result) {
+  return source->size == 0 || group_selector(ex, *source, along, n, m, result).run();
+}
+
 }  // namespace SECATEUR_BASELINE
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE

@@ -115,6 +115,36 @@ bool write_cut(instruction_set set, key_span<Key> keys, Key infinity, cut<Key>& 
                   [&](auto isa) { return cut_blocks<decltype(isa)>(keys, infinity, at, out); });
 }
 
+/// Fails with the first NaN among the sources, if there is one. Kernels only note that they met
+/// one.
+template <class Key>
+void report_nan(cpu& ex, const key_source<Key>* sources, std::int64_t tensors) {
+  for (std::int64_t tensor = 0; tensor < tensors; ++tensor) {
+    const key_source<Key>& source = sources[tensor];
+    lowest_index lowest;
+    parallel_tiles(ex, source.size, [&](std::int64_t first, std::int64_t count) {
+      alignas(64) Key buffer[key_room(tile_size)];
+      const key_span<Key> keys = source.read(ex.instructions(), first, count, buffer);
+      const std::int64_t index = dispatch(ex.instructions(), [&](auto isa) {
+        std::int64_t i = 0;
+        while (i < count && keys.template block<decltype(isa)>(i).above(source.infinity) == 0) {
+          i += 64;
+        }
+        while (i < count && keys[i] <= source.infinity) {
+          ++i;
+        }
+        return i;
+      });
+      if (index < count) {
+        lowest.offer(first + index);
+      }
+    });
+    if (const auto index = lowest.value()) {
+      detail::raise(nan_error(tensor, *index));
+    }
+  }
+}
+
 }  // namespace SECATEUR_BASELINE
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE

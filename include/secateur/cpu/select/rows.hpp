@@ -191,8 +191,9 @@ bool select_in_long_rows(cpu& ex, const key_source<Key>& source, const axis_spli
 
 /// Returns false if a key is NaN.
 template <class Key>
-[[nodiscard]] bool select_row_keys(cpu& ex, const key_source<Key>& source, const axis_split& rows,
+[[nodiscard]] bool select_row_keys(cpu& ex, const key_source<Key>* keys, const axis_split& rows,
                                    std::int64_t layers, std::int64_t k, std::uint64_t* result) {
+  const key_source<Key>& source = *keys;
   if (source.size == 0) {
     return true;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#if defined(__GNUC__) && defined(__x86_64__)
+#if defined(__GNUC__) && defined(__x86_64__) && !defined(SECATEUR_COMPILED)
 
 #include <immintrin.h>
 
@@ -8,9 +8,8 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
+#include "secateur/cpu/simd/targets.hpp"
 #include "secateur/mask/multiply_job.hpp"
-
-#define SECATEUR_TARGET gnu::target("avx2,fma,f16c,bmi,bmi2,popcnt")
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -48,7 +47,7 @@ struct avx2 {
    public:
     block() = default;
 
-    [[SECATEUR_TARGET]] explicit block(const std::byte* data, Key significant = -1) {
+    [[SECATEUR_AVX2]] explicit block(const std::byte* data, Key significant = -1) {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
         parts_[i] = _mm256_and_si256(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(data) + i),
@@ -56,16 +55,16 @@ struct avx2 {
       }
     }
 
-    [[nodiscard, SECATEUR_TARGET]] std::uint64_t above(Key limit) const {
+    [[nodiscard, SECATEUR_AVX2]] std::uint64_t above(Key limit) const {
       const __m256i limits = splat(limit);
       return compare<0>(&limits);
     }
 
-    [[nodiscard, SECATEUR_TARGET]] std::uint64_t above(const block& other) const {
+    [[nodiscard, SECATEUR_AVX2]] std::uint64_t above(const block& other) const {
       return compare<1>(other.parts_);
     }
 
-    [[SECATEUR_TARGET]] void raise(block& peak) const {
+    [[SECATEUR_AVX2]] void raise(block& peak) const {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
         __m256i& most = peak.parts_[i % 2];
@@ -79,7 +78,7 @@ struct avx2 {
       }
     }
 
-    [[SECATEUR_TARGET]] void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
+    [[SECATEUR_AVX2]] void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
         // One broadcast serves as many vectors as a lane has bits for.
@@ -109,7 +108,7 @@ struct avx2 {
     static constexpr std::size_t lanes = 32 / sizeof(Key);
     static constexpr std::size_t count = 64 / lanes;
 
-    [[SECATEUR_TARGET]] static __m256i splat(Key value) {
+    [[SECATEUR_AVX2]] static __m256i splat(Key value) {
       if constexpr (sizeof(Key) == 2) {
         return _mm256_set1_epi16(value);
       } else if constexpr (sizeof(Key) == 4) {
@@ -119,7 +118,7 @@ struct avx2 {
       }
     }
 
-    [[SECATEUR_TARGET]] static __m256i greater(__m256i a, __m256i b) {
+    [[SECATEUR_AVX2]] static __m256i greater(__m256i a, __m256i b) {
       if constexpr (sizeof(Key) == 2) {
         return _mm256_cmpgt_epi16(a, b);
       } else if constexpr (sizeof(Key) == 4) {
@@ -130,7 +129,7 @@ struct avx2 {
     }
 
     template <std::size_t Step>
-    [[SECATEUR_TARGET]] std::uint64_t compare(const __m256i* others) const {
+    [[SECATEUR_AVX2]] std::uint64_t compare(const __m256i* others) const {
       __m256i flags[count];
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
@@ -150,7 +149,7 @@ struct avx2 {
     }
 
     /// One bit for each of 32 lanes. The packs work within 128-bit halves; the permute undoes that.
-    [[SECATEUR_TARGET]] static std::uint64_t pack(const __m256i* flags) {
+    [[SECATEUR_AVX2]] static std::uint64_t pack(const __m256i* flags) {
       __m256i bytes;
       if constexpr (sizeof(Key) == 2) {
         bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(flags[0], flags[1]), 0xd8);
@@ -167,7 +166,7 @@ struct avx2 {
   };
 
   template <class Narrow>
-  [[SECATEUR_TARGET]] static void widen(const std::byte* data, float* out) {
+  [[SECATEUR_AVX2]] static void widen(const std::byte* data, float* out) {
     SECATEUR_UNROLL
     for (std::size_t i = 0; i < 64; i += 8) {
       const __m128i narrow = _mm_loadu_si128(reinterpret_cast<const __m128i*>(data + 2 * i));
@@ -183,7 +182,7 @@ struct avx2 {
     }
   }
 
-  [[SECATEUR_TARGET]] static void narrow_to_half(const float* values, std::byte* out) {
+  [[SECATEUR_AVX2]] static void narrow_to_half(const float* values, std::byte* out) {
     SECATEUR_UNROLL
     for (std::size_t i = 0; i < 64; i += 8) {
       _mm_storeu_si128(reinterpret_cast<__m128i*>(out + 2 * i),
@@ -193,11 +192,11 @@ struct avx2 {
 
   class sixteen {
    public:
-    [[SECATEUR_TARGET]] void load(const float* data) {
+    [[SECATEUR_AVX2]] void load(const float* data) {
       low_ = _mm256_loadu_ps(data);
       high_ = _mm256_loadu_ps(data + 8);
     }
-    [[SECATEUR_TARGET]] void store(float* data) const {
+    [[SECATEUR_AVX2]] void store(float* data) const {
       _mm256_storeu_ps(data, low_);
       _mm256_storeu_ps(data + 8, high_);
     }
@@ -208,7 +207,7 @@ struct avx2 {
     };
 
     /// For 8 steps. Scalar code would spend more on these than on the product.
-    [[SECATEUR_TARGET]] static void look_up(const std::uint16_t* bits, lookup* out) {
+    [[SECATEUR_AVX2]] static void look_up(const std::uint16_t* bits, lookup* out) {
       const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bits));
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(out),
                           _mm256_slli_epi16(_mm256_cvtepu8_epi16(bytes), 5));
@@ -216,21 +215,21 @@ struct avx2 {
 
     /// Moves `values` past those that it takes.
     template <class T>
-    [[SECATEUR_TARGET]] void spread(const std::byte*& values, const lookup& bits,
-                                    const byte_scale& scale) {
+    [[SECATEUR_AVX2]] void spread(const std::byte*& values, const lookup& bits,
+                                  const byte_scale& scale) {
       low_ = eight<T>(values, bits.low, scale);
       high_ = eight<T>(values, bits.high, scale);
     }
 
-    [[SECATEUR_TARGET]] void add_product(const sixteen& a, const sixteen& b) {
+    [[SECATEUR_AVX2]] void add_product(const sixteen& a, const sixteen& b) {
       low_ = _mm256_fmadd_ps(a.low_, b.low_, low_);
       high_ = _mm256_fmadd_ps(a.high_, b.high_, high_);
     }
 
    private:
     template <class T>
-    [[SECATEUR_TARGET]] static __m256 eight(const std::byte*& next, std::uint64_t offset,
-                                            [[maybe_unused]] const byte_scale& scale) {
+    [[SECATEUR_AVX2]] static __m256 eight(const std::byte*& next, std::uint64_t offset,
+                                          [[maybe_unused]] const byte_scale& scale) {
       const std::byte* const values = next;
       const auto* const narrow = reinterpret_cast<const __m128i*>(values);
       const auto& table = spreads<std::conditional_t<std::same_as<T, bfloat16>, T, float>>;
@@ -240,7 +239,7 @@ struct avx2 {
       // Naming `places` puts this after their load, so that the offset needs no copy.
       asm("popcnt %0, %0" : "+r"(offset) : "x"(places) : "cc");
       next += offset * sizeof(T);
-      __m256i wide;
+      __m256i wide = {};
       if constexpr (std::same_as<T, float>) {
         wide = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values));
         asm("" : "+x"(wide));  // on Zen 3 a permutation from memory is slower than the two apart
@@ -268,21 +267,10 @@ struct avx2 {
   using floats = float __attribute__((vector_size(32)));
   using doubles = double __attribute__((vector_size(32)));
   static constexpr int registers = 16;
-
-  template <class Kernel>
-#ifndef __clang__
-  [[gnu::optimize("fp-contract=off")]]
-#endif
-  [[SECATEUR_TARGET, gnu::flatten, gnu::noinline]] static auto
-  enter(const Kernel& kernel) {
-    return kernel(avx2{});
-  }
 };
 
 }  // namespace SECATEUR_BASELINE
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE
-
-#undef SECATEUR_TARGET
 
 #endif

@@ -1,6 +1,6 @@
 #pragma once
 
-#if defined(__GNUC__) && defined(__x86_64__)
+#if defined(__GNUC__) && defined(__x86_64__) && !defined(SECATEUR_COMPILED)
 
 #include <immintrin.h>
 
@@ -8,10 +8,8 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
+#include "secateur/cpu/simd/targets.hpp"
 #include "secateur/mask/multiply_job.hpp"
-
-#define SECATEUR_TARGET \
-  gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi,bmi2,popcnt")
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -25,23 +23,23 @@ struct avx512 {
    public:
     block() = default;
 
-    [[SECATEUR_TARGET]] explicit block(const std::byte* data, Key significant = -1) {
+    [[SECATEUR_AVX512]] explicit block(const std::byte* data, Key significant = -1) {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
         parts_[i] = _mm512_and_si512(_mm512_loadu_si512(data + 64 * i), splat(significant));
       }
     }
 
-    [[nodiscard, SECATEUR_TARGET]] std::uint64_t above(Key limit) const {
+    [[nodiscard, SECATEUR_AVX512]] std::uint64_t above(Key limit) const {
       const __m512i limits = splat(limit);
       return compare<0, count, 0>(&limits);
     }
 
-    [[nodiscard, SECATEUR_TARGET]] std::uint64_t above(const block& other) const {
+    [[nodiscard, SECATEUR_AVX512]] std::uint64_t above(const block& other) const {
       return compare<0, count, 1>(other.parts_);
     }
 
-    [[SECATEUR_TARGET]] void raise(block& peak) const {
+    [[SECATEUR_AVX512]] void raise(block& peak) const {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
         __m512i& most = peak.parts_[i];
@@ -55,7 +53,7 @@ struct avx512 {
       }
     }
 
-    [[SECATEUR_TARGET]] void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
+    [[SECATEUR_AVX512]] void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
         const std::uint64_t bits = kept >> (i * 64 / count);
@@ -74,7 +72,7 @@ struct avx512 {
    private:
     static constexpr std::size_t count = sizeof(Key);
 
-    [[SECATEUR_TARGET]] static __m512i splat(Key value) {
+    [[SECATEUR_AVX512]] static __m512i splat(Key value) {
       if constexpr (sizeof(Key) == 2) {
         return _mm512_set1_epi16(value);
       } else if constexpr (sizeof(Key) == 4) {
@@ -84,7 +82,7 @@ struct avx512 {
       }
     }
 
-    [[SECATEUR_TARGET]] static auto greater(__m512i a, __m512i b) {
+    [[SECATEUR_AVX512]] static auto greater(__m512i a, __m512i b) {
       if constexpr (sizeof(Key) == 2) {
         return _mm512_cmpgt_epi16_mask(a, b);
       } else if constexpr (sizeof(Key) == 4) {
@@ -96,7 +94,7 @@ struct avx512 {
 
     /// Compares `Parts` vectors from `First` on, and joins the results in mask registers.
     template <std::size_t First, std::size_t Parts, std::size_t Step>
-    [[SECATEUR_TARGET]] auto compare(const __m512i* others) const {
+    [[SECATEUR_AVX512]] auto compare(const __m512i* others) const {
       if constexpr (Parts == 1) {
         return greater(parts_[First], others[First * Step]);
       } else {
@@ -116,7 +114,7 @@ struct avx512 {
   };
 
   template <class Narrow>
-  [[SECATEUR_TARGET]] static void widen(const std::byte* data, float* out) {
+  [[SECATEUR_AVX512]] static void widen(const std::byte* data, float* out) {
     SECATEUR_UNROLL
     for (std::size_t i = 0; i < 64; i += 16) {
       const __m256i narrow = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(data + 2 * i));
@@ -132,7 +130,7 @@ struct avx512 {
     }
   }
 
-  [[SECATEUR_TARGET]] static void narrow_to_half(const float* values, std::byte* out) {
+  [[SECATEUR_AVX512]] static void narrow_to_half(const float* values, std::byte* out) {
     SECATEUR_UNROLL
     for (std::size_t i = 0; i < 64; i += 16) {
       _mm256_storeu_si256(
@@ -143,11 +141,11 @@ struct avx512 {
 
   class sixteen {
    public:
-    [[SECATEUR_TARGET]] void load(const float* data) { lanes_ = _mm512_loadu_ps(data); }
-    [[SECATEUR_TARGET]] void store(float* data) const { _mm512_storeu_ps(data, lanes_); }
+    [[SECATEUR_AVX512]] void load(const float* data) { lanes_ = _mm512_loadu_ps(data); }
+    [[SECATEUR_AVX512]] void store(float* data) const { _mm512_storeu_ps(data, lanes_); }
 
     template <class T>
-    [[SECATEUR_TARGET]] void spread(const std::byte* values, std::uint32_t bits,
+    [[SECATEUR_AVX512]] void spread(const std::byte* values, std::uint32_t bits,
                                     [[maybe_unused]] const byte_scale& scale) {
       __m512 wide;
       if constexpr (std::same_as<T, float>) {
@@ -168,7 +166,7 @@ struct avx512 {
       lanes_ = _mm512_maskz_expand_ps(static_cast<__mmask16>(bits), wide);
     }
 
-    [[SECATEUR_TARGET]] void add_product(const sixteen& a, const sixteen& b) {
+    [[SECATEUR_AVX512]] void add_product(const sixteen& a, const sixteen& b) {
       lanes_ = _mm512_fmadd_ps(a.lanes_, b.lanes_, lanes_);
     }
 
@@ -179,23 +177,10 @@ struct avx512 {
   using floats = float __attribute__((vector_size(64)));
   using doubles = double __attribute__((vector_size(64)));
   static constexpr int registers = 32;
-
-  template <class Kernel>
-#ifdef __clang__
-  [[clang::min_vector_width(512)]]
-#else
-  [[gnu::optimize("fp-contract=off")]]
-#endif
-  [[SECATEUR_TARGET, gnu::flatten, gnu::noinline]] static auto
-  enter(const Kernel& kernel) {
-    return kernel(avx512{});
-  }
 };
 
 }  // namespace SECATEUR_BASELINE
 }  // namespace detail
 }  // namespace SECATEUR_NAMESPACE
-
-#undef SECATEUR_TARGET
 
 #endif

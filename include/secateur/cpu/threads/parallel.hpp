@@ -76,7 +76,12 @@ inline void run_on_lent_pool(cpu_state& state, int count, cpu_task task) {
 #endif
 }
 
-inline void run_ranges(cpu& ex, const work_split& work, const void* body, range_function call) {
+/// Not inlined, or the compiler would build each body a second time for one worker.
+[[gnu::noinline]] inline void run_ranges(cpu& ex, const work_split& work, const void* body,
+                                         range_function call) {
+  if (work.workers == 1) {
+    return work.items > 0 ? call(body, 0, 0, work.items) : void();
+  }
   std::atomic<std::int64_t> next = 0;
   // Long ranges first, as each start breaks a prefetch stream; short ones even out the finish.
   const auto take_ranges = [&](int worker) {
@@ -126,11 +131,7 @@ void parallel_for(cpu& ex, const work_split& work, const Body& body) {
                                  std::int64_t last) {
     (*static_cast<const Body*>(erased))(worker, first, last);
   };
-  if (work.workers > 1) {
-    run_ranges(ex, work, &body, call);
-  } else if (work.items > 0) {
-    call(&body, 0, 0, work.items);
-  }
+  run_ranges(ex, work, &body, call);
 }
 
 /// The lowest of the indices that threads offer.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <variant>
 #include <vector>
@@ -12,9 +13,16 @@
 
 namespace SECATEUR_NAMESPACE::detail {
 
+[[gnu::noinline]] inline void mix_in_pieces(std::uint64_t& hash,
+                                            std::initializer_list<text_piece> pieces) {
+  for (const text_piece& piece : pieces) {
+    hash = fingerprint_of(joined({piece, piece_of(";")}), hash);
+  }
+}
+
 template <class... Parts>
 void mix_in(std::uint64_t& hash, const Parts&... parts) {
-  ((hash = fingerprint_of(concat(parts, ";"), hash)), ...);
+  mix_in_pieces(hash, {piece_of(parts)...});
 }
 
 inline std::uint64_t fingerprint_of(const std::vector<tensor_plan>& tensors) {

@@ -8,10 +8,15 @@
 #include <utility>
 #include <vector>
 
-#include "secateur/model/run/accumulation.hpp"
-#include "secateur/model/run/quantized_weights.hpp"
-#include "secateur/model/run/rewinding.hpp"
-#include "secateur/model/run/stepping.hpp"
+#include "secateur/model/run/pruner_state.hpp"
+#include "secateur/model/run/round_report.hpp"
+
+#ifdef SECATEUR_COMPILED
+#include "secateur/compiled/pruner.hpp"
+#endif
+#if !defined(SECATEUR_COMPILED) || (defined(__CUDACC__) && !defined(SECATEUR_COMPILED_GPU))
+#include "secateur/model/run/operations.hpp"
+#endif
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -74,8 +79,7 @@ class pruner {
     if (!in_range) {
       detail::fail("the fraction of the targets is ", fraction, " but must be in [0, 1]");
     }
-    return detail::tighten_state(
-        ex, state_, tensors, [=](double all) { return fraction * all; }, false);
+    return detail::tighten_by(ex, state_, tensors, fraction);
   }
 
   /// Sets the pruned elements of weights, writable gradients and optimizer state to +0, all in one

@@ -12,28 +12,9 @@
 
 #include "secateur/core/scratch.hpp"
 #include "secateur/model/run/informed_choices.hpp"
+#include "secateur/model/run/round_report.hpp"
 
 namespace SECATEUR_NAMESPACE {
-
-/// What one budget asked of its tensors in a round, in the units or weights that its rule counts.
-struct budget_report {
-  /// The position of its first rule.
-  std::size_t rule = 0;
-  std::vector<std::string> tensors = {};
-  std::int64_t total = 0;
-  std::int64_t target = 0;
-  /// Differs from the target only for multiples, groups, whole units that are counted in weights,
-  /// or units that were pruned already.
-  std::int64_t reached = 0;
-};
-
-struct round_report {
-  std::int64_t step = 0;
-  std::vector<budget_report> budgets = {};
-  /// Of the tensors that have a budget. A shared weight counts once.
-  std::int64_t weights = 0;
-  std::int64_t pruned = 0;
-};
 
 namespace detail {
 inline namespace SECATEUR_BASELINE {

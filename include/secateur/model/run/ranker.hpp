@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "secateur/core/callback.hpp"
 #include "secateur/model/describe/model.hpp"
 #include "secateur/model/run/limited_selection.hpp"
 #include "secateur/prune/definition.hpp"
@@ -103,14 +104,13 @@ inline namespace SECATEUR_BASELINE {
 /// Criteria with one type of field, and the temporaries that they read.
 template <class Space, class Field>
 struct made_criteria {
-  using maker = criterion_base<Space, Field> (*)(const void* context,
-                                                 const criterion_input<Space>&);
+  using maker = callback<criterion_base<Space, Field>(const criterion_input<Space>&)>;
 
-  void fill(std::span<const criterion_input<Space>> inputs, const void* context, maker make) {
+  [[gnu::noinline]] void fill(std::span<const criterion_input<Space>> inputs, maker make) {
     criteria.reserve(inputs.size());
     for (criterion_input<Space> in : inputs) {
       in.temporaries = &temporaries;
-      criteria.push_back(make(context, in));
+      criteria.push_back(make(in));
       require_units(in.name, criteria.back().units(), tiling(in.weight.shape(), in.unit));
     }
   }
@@ -209,8 +209,8 @@ class ranker_by final : public ranker<Executor> {
   static auto make_all(std::span<const input> inputs, const Make& make) {
     using field = std::remove_cvref_t<decltype(field_of(make(inputs[0])))>;
     auto result = std::make_unique<Result<Executor, field>>();
-    result->made.fill(inputs, &make, [](const void* context, const input& in) {
-      const auto by = (*static_cast<const Make*>(context))(in);
+    result->made.fill(inputs, [&](const input& in) {
+      const auto by = make(in);
       return criterion_base<space, field>(by.units(), field_of(by));
     });
     return result;

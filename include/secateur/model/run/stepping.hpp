@@ -42,6 +42,12 @@ round_report tighten_state(Executor& ex, pruner_state& state, const model& tenso
   return report;
 }
 
+/// A round to a fraction of every target.
+template <class Executor>
+round_report tighten_by(Executor& ex, pruner_state& state, const model& tensors, double fraction) {
+  return tighten_state(ex, state, tensors, [=](double all) { return fraction * all; }, false);
+}
+
 /// Moves to a later step, prunes if a round falls on it, and applies the masks.
 template <class Executor>
 std::optional<round_report> advance(Executor& ex, pruner_state& state, const model& tensors,

@@ -13,6 +13,7 @@
 #include "secateur/io/mask_file.hpp"
 #include "secateur/io/recipe_writer.hpp"
 #include "secateur/model/run/pruner.hpp"
+#include "secateur/model/run/sharding.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
