@@ -1,17 +1,24 @@
 find_package(doctest REQUIRED)
 
-# The long suites are optimised in any build; the rest builds faster without.
+# Kernels and oracles are optimised in any build; the rest builds faster without.
 set(long_running $<IF:$<CONFIG:Debug>,-O1,-O2>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_FLAGS_DEBUG MATCHES -fsanitize)
   # These checks are slow to compile and to run, and ASan reports most of what they would.
   list(APPEND long_running -fno-sanitize=null,object-size,vptr -fno-unroll-loops)
 endif()
 
+file(GLOB kernel_parts ${PROJECT_SOURCE_DIR}/include/secateur/compiled/src/*.c*)
+list(FILTER kernel_parts EXCLUDE REGEX "_pruner[.]")
+set(host_kernel_parts ${kernel_parts})
+list(FILTER host_kernel_parts INCLUDE REGEX "[.]cpp$")
+set_source_files_properties(${host_kernel_parts} TARGET_DIRECTORY secateur_compiled
+  PROPERTIES COMPILE_OPTIONS "${long_running}")
+
 add_library(test_support OBJECT support/main.cpp support/tensor.cpp)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_compile_options(test_support PRIVATE ${long_running})
-target_link_libraries(test_support PUBLIC secateur::secateur doctest::doctest)
+target_link_libraries(test_support PUBLIC secateur::compiled doctest::doctest)
 
 # Sets a variable to the files that some patterns match, less any after EXCEPT.
 function(find_cases variable)
@@ -31,7 +38,7 @@ set(oracles conformance/oracle.cpp conformance/quant_oracle.cpp)
 find_cases(conformance_cases conformance/*.cpp EXCEPT ${oracles})
 
 add_suite(conformance ${conformance_cases} ${oracles})
-target_compile_options(conformance PRIVATE ${long_running})
+set_source_files_properties(${oracles} PROPERTIES COMPILE_OPTIONS "${long_running}")
 find_cases(unit_cases unit/*.cpp)
 add_suite(unit ${unit_cases})
 
@@ -67,6 +74,8 @@ if(TARGET secateur_cli)
     SECATEUR_HAS_CUDA=$<BOOL:${SECATEUR_ENABLE_CUDA}>
     SECATEUR_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
+  add_test(NAME own_criterion COMMAND own_criterion)
+
   add_subdirectory(../examples/engine engine)
   add_test(NAME engine COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/engine/check.py
     $<TARGET_FILE:engine> $<TARGET_FILE:secateur_cli>)
@@ -74,8 +83,7 @@ endif()
 
 # tests/peers loads this from Python.
 add_library(bridge MODULE EXCLUDE_FROM_ALL peers/bridge.cpp)
-target_compile_options(bridge PRIVATE ${long_running})
-target_link_libraries(bridge PRIVATE secateur::secateur)
+target_link_libraries(bridge PRIVATE secateur::compiled)
 
 add_executable(no_exceptions build/no_exceptions.cpp)
 target_link_libraries(no_exceptions PRIVATE secateur::secateur)
@@ -84,19 +92,16 @@ add_test(NAME no_exceptions COMMAND no_exceptions)
 set_tests_properties(no_exceptions PROPERTIES
   PASS_REGULAR_EXPRESSION "handled secateur: prune_count.4.: the tensor has only 3 units")
 
-# Shows that the file which tests/build/headers must fail to compile is otherwise sound.
-add_library(unmixed_spaces OBJECT build/mixed_spaces.cpp)
-target_include_directories(unmixed_spaces PRIVATE emulator/include .)
-target_link_libraries(unmixed_spaces PRIVATE secateur::secateur)
-
 # For clang-tidy. tests/build/consumers builds it as a user would.
 add_subdirectory(../examples/benchmark_kernel benchmark_kernel EXCLUDE_FROM_ALL)
 
+# Those labelled slow start compilers of their own, and are for tests/run all.
 if(NOT CMAKE_CROSSCOMPILING)
-  foreach(script consumers docs headers reference)
+  foreach(script consumers docs errors first_users headers reference)
     add_test(NAME ${script} COMMAND
       ${CMAKE_CURRENT_SOURCE_DIR}/build/${script} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
   endforeach()
+  set_tests_properties(consumers docs errors PROPERTIES LABELS slow)
 endif()
 
 option(SECATEUR_EMULATE_GPU "Run the GPU's tests on an emulator (needs -fsanitize=address)" OFF)
