@@ -8,8 +8,7 @@
 #include <vector>
 
 #include <secateur/io/stored_tensor.hpp>
-#include <secateur/quant/entropy.hpp>
-#include <secateur/quant/policies.hpp>
+#include <secateur/model/describe/recipe.hpp>
 
 namespace cli {
 
@@ -48,30 +47,30 @@ struct apply_options : rewrite_options {
   std::string masks;
 };
 
-enum class method : std::uint8_t { level, l1, l2, fpgm, taylor };
 enum class scope : std::uint8_t { tensor, row, global, pattern };
 
 struct prune_options : pruning_files {
-  method by = method::level;
+  sec::any_criterion by;
   scope within = scope::tensor;
   double sparsity = 0;
   int n = 0;
   int m = 0;
   std::optional<int> axis;
+  std::optional<std::uint64_t> seed;
 
-  /// Taylor prunes channels when an axis is given and the budget has no use for it.
+  /// A criterion for any unit prunes channels when an axis is given and the budget has no use for
+  /// it.
   [[nodiscard]] bool by_channels() const {
-    return by == method::taylor ? axis && (within == scope::tensor || within == scope::global)
-                                : by != method::level;
+    return by.traits().units == sec::ranked_units::any
+               ? axis && (within == scope::tensor || within == scope::global)
+               : by.traits().units != sec::ranked_units::elements;
   }
 };
-
-using observer_choice = std::variant<sec::min_max, sec::percentile, sec::mse, sec::entropy>;
 
 struct grid_choice {
   sec::any_grid grid;
   sec::unit per;
-  observer_choice observer;
+  sec::any_observer_policy observer;
 };
 
 struct quantize_options : rewrite_options, grid_choice {};

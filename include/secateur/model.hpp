@@ -4,6 +4,7 @@
 
 #include "secateur/distributed/replicas.hpp"
 #include "secateur/model/plan/queries.hpp"
+#include "secateur/model/run/once.hpp"
 #include "secateur/model/run/pruner.hpp"
 #include "secateur/model/run/run_rounds.hpp"
 #include "secateur/model/run/sharding.hpp"

@@ -102,13 +102,16 @@ CLI::App* add_prune(CLI::App& app, prune_options& options, std::string& recipe) 
               "Keep N of every M weights along the input axis, such as 2:4")
           ->type_name("N:M")
           ->excludes(sparsity);
-  add_choice<method>(prune, "--by", options.by,
-                     {{"level", method::level},
-                      {"l1", method::l1},
-                      {"l2", method::l2},
-                      {"fpgm", method::fpgm},
-                      {"taylor", method::taylor}},
-                     "What matters. Default: level. l1, l2 and fpgm prune whole channels");
+  prune
+      .add_option_function<std::string>(
+          "--by", [&](const std::string& text) { options.by = parse_criterion(text); },
+          "What matters: " + criterion_names() + ". Default: level")
+      ->type_name("NAME");
+  prune
+      .add_option_function<std::string>(
+          "--seed", [&](const std::string& text) { options.seed = parse_seed(text); },
+          "For --by random. Default: 0")
+      ->type_name("N");
   add_choice<scope>(prune, "--scope", options.within,
                     {{"tensor", scope::tensor}, {"row", scope::row}, {"global", scope::global}},
                     "Which weights compete. Default: tensor")
@@ -157,12 +160,12 @@ CLI::App* add_quantize(CLI::App& app, quantize_options& options, grid_flags& fla
       ->type_name("tensor|channel|group:G");
   quantize.add_flag("--asymmetric", flags.asymmetric, "Give each scale a zero point")
       ->excludes(format);
-  add_choice<observer_choice>(quantize, "--observer", options.observer,
-                              {{"minmax", sec::min_max{}},
-                               {"percentile", sec::percentile{}},
-                               {"mse", sec::mse{}},
-                               {"entropy", sec::entropy{}}},
-                              "How ranges are chosen. Default: minmax");
+  add_choice<sec::any_observer_policy>(quantize, "--observer", options.observer,
+                                       {{"minmax", sec::min_max{}},
+                                        {"percentile", sec::percentile{}},
+                                        {"mse", sec::mse{}},
+                                        {"entropy", sec::entropy{}}},
+                                       "How ranges are chosen. Default: minmax");
   quantize
       .add_option_function<std::string>(
           "--percentile", [&](const std::string& text) { flags.percent = text; },

@@ -1,5 +1,6 @@
 #include "arguments/values.hpp"
 
+#include <algorithm>
 #include <string_view>
 
 #include <secateur/io/spellings.hpp>
@@ -54,7 +55,7 @@ void parse_unit(const grid_flags& flags, quantize_options& options) {
   }
 }
 
-void parse_percent(const std::string& given, observer_choice& observer) {
+void parse_percent(const std::string& given, sec::any_observer_policy& observer) {
   auto* const policy = std::get_if<sec::percentile>(&observer);
   if (policy == nullptr) {
     throw usage_error("--percentile goes with --observer percentile");
@@ -104,17 +105,63 @@ std::optional<sec::device> parse_device(const std::string& given) {
   return where->is_host() ? std::nullopt : std::optional(where->gpu());
 }
 
+std::uint64_t parse_seed(const std::string& given) {
+  const auto seed = sec::io::parse_number<std::uint64_t>(given);
+  if (!seed) {
+    throw usage_error("--seed " + given + ": give a whole number from 0 to 2^64 - 1");
+  }
+  return *seed;
+}
+
+std::string criterion_names() {
+  std::string names;
+  for (const std::string_view name : sec::any_criterion::built_in_names()) {
+    if (!sec::any_criterion(name).needs_batches()) {
+      names.append(names.empty() ? "" : ", ").append(name);
+    }
+  }
+  return names;
+}
+
+sec::any_criterion parse_criterion(const std::string& given) {
+  const std::string name = in_lower_case(given);
+  if (std::ranges::count(sec::any_criterion::built_in_names(), name) == 0) {
+    throw usage_error("--by " + given + ": give one of " + criterion_names());
+  }
+  return {name};
+}
+
+void require_no_batches(const sec::any_criterion& by) {
+  if (by.needs_batches()) {
+    throw usage_error(by.name() + " ranks by each layer's " + to_string(by.traits().statistic) +
+                      " over batches of data, which no file holds; run it from Python or C++, or "
+                      "rank by one of " +
+                      criterion_names());
+  }
+}
+
 void require_coherent(const prune_options& options) {
+  require_no_batches(options.by);
+  const std::string& by = options.by.name();
+  const sec::criterion_traits& traits = options.by.traits();
   const bool in_parts = options.within == scope::row || options.within == scope::pattern;
   if (options.by_channels() && in_parts) {
-    throw usage_error(
-        "l1, l2 and fpgm prune whole channels, so they go with neither --pattern nor --scope row");
+    throw usage_error(by +
+                      " prunes whole channels, so it goes with neither --pattern nor --scope row");
   }
-  if ((options.by == method::taylor) == options.gradients.empty()) {
-    throw usage_error("--by taylor and --grads FILE go together");
+  if (traits.reads_gradient == options.gradients.empty()) {
+    throw usage_error("--by " + (traits.reads_gradient ? by : "taylor") +
+                      " and --grads FILE go together");
+  }
+  if (options.seed && !traits.is_seeded) {
+    throw usage_error("--seed has no effect on " + by);
+  }
+  if (options.axis && traits.units == sec::ranked_units::outputs) {
+    throw usage_error(by + " prunes each layer's outputs, so it takes no --axis");
   }
   if (options.axis && !options.by_channels() && !in_parts) {
-    throw usage_error("--axis has no effect on level unless --pattern or --scope row is given");
+    throw usage_error("--axis has no effect on " + by +
+                      " unless --pattern or --scope row is given");
   }
 }
 

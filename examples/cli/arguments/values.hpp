@@ -30,4 +30,12 @@ struct grid_flags {
 /// Sets the grid, the unit and the observer's percentage.
 void parse_grid_flags(const grid_flags& flags, quantize_options& options);
 
+std::uint64_t parse_seed(const std::string& given);
+
+/// Those of the criteria that can work from files, with commas.
+std::string criterion_names();
+sec::any_criterion parse_criterion(const std::string& given);
+/// Refuses a criterion that cannot work from files.
+void require_no_batches(const sec::any_criterion& by);
+
 }  // namespace cli

@@ -1,4 +1,4 @@
-#include "devices/engine_work.hpp"
+#include "devices/engine.hpp"
 
 namespace cli {
 namespace {
@@ -7,18 +7,15 @@ class cpu_engine final : public engine {
  public:
   explicit cpu_engine(sec::cpu& ex) : ex_(ex) {}
 
-  std::vector<sec::mask<>> prune_smallest(double share,
-                                          std::span<const sec::any_view<>> tensors) override {
-    return prune_smallest_on(ex_, share, tensors, [](const sec::any_view<>& view) { return view; });
+  sec::model_masks<> prune(const sec::recipe& recipe, const sec::model& tensors) override {
+    return sec::masks_for(ex_, tensors, recipe);
   }
 
-  pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) override {
-    return prune_on(ex_, recipe, tensors);
-  }
-
-  std::optional<sec::quant_params<>> quantize(const grid_choice& options, const sec::any_view<>& in,
-                                              const sec::any_view<>& out) override {
-    return quantize_on(ex_, options, in, out);
+  sec::quant_params<> quantize(const sec::quantization& given, const sec::unit& per,
+                               const sec::any_view<>& in, const sec::any_view<>& out) override {
+    auto params = sec::params_for(ex_, in, given, {.scaled_in = per, .ignores_zeros = true});
+    sec::fake_quantize(ex_, in, params, out);
+    return params;
   }
 
   /// Such a slab stays in the cache, and has few histograms.

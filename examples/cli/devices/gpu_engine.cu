@@ -4,7 +4,7 @@
 
 #include <secateur/gpu.cuh>
 
-#include "devices/engine_work.hpp"
+#include "devices/engine.hpp"
 
 namespace cli {
 namespace {
@@ -48,22 +48,11 @@ class gpu_engine final : public engine {
  public:
   gpu_engine(sec::cpu& host, sec::device which) : host_(host), ex_(which) {}
 
-  std::vector<sec::mask<>> prune_smallest(double share,
-                                          std::span<const sec::any_view<>> tensors) override {
-    device_copies copies;
-    const auto bring = [&](const sec::any_view<>& view) { return copies.add(view); };
-    std::vector<sec::mask<>> masks;
-    for (const sec::mask<sec::device>& bits : prune_smallest_on(ex_, share, tensors, bring)) {
-      masks.push_back(bits.to(host_));
-    }
-    return masks;
-  }
-
-  pruned_model prune(const sec::recipe& recipe, const sec::model& tensors) override {
+  sec::model_masks<> prune(const sec::recipe& recipe, const sec::model& tensors) override {
     device_copies copies;
     sec::model on_gpu = tensors;
     for (const sec::tensor_plan& planned : sec::plan_for(tensors, recipe)) {
-      if (!planned.pruned_in && !planned.scaled_in) {
+      if (!planned.pruned_in) {
         continue;
       }
       sec::model_tensor& one = on_gpu.at(planned.name);
@@ -78,21 +67,25 @@ class gpu_engine final : public engine {
         one.gradient = copies.add(one.gradient->view());
       }
     }
-    return prune_on(ex_, recipe, on_gpu);
+    const sec::model_masks<sec::device> there = sec::masks_for(ex_, on_gpu, recipe);
+    sec::model_masks<> here{{}, there.report};
+    for (const auto& one : there.masks) {
+      here.masks.emplace(one.first, one.second.to(host_));
+    }
+    return here;
   }
 
-  std::optional<sec::quant_params<>> quantize(const grid_choice& options, const sec::any_view<>& in,
-                                              const sec::any_view<>& out) override {
+  sec::quant_params<> quantize(const sec::quantization& given, const sec::unit& per,
+                               const sec::any_view<>& in, const sec::any_view<>& out) override {
     device_copies copies;
     const sec::any_view<sec::device> values = copies.add(in);
-    const auto params = quantize_on(ex_, options, values, values);
+    const sec::params_options options{sec::layer_kind::other, per, /*ignores_zeros=*/true};
+    const auto params = sec::params_for(ex_, values, given, options);
+    sec::fake_quantize(ex_, values, params, values);
     ex_.wait();
     check(cudaMemcpy(out.writable_data(), values.data(), bytes_of(out), cudaMemcpyDefault),
           "copy a tensor from the GPU");
-    if (!params) {
-      return {};
-    }
-    return params->to(host_);
+    return params.to(host_);
   }
 
   [[nodiscard]] slab_limits slab() const override { return {64 << 20, 8192}; }

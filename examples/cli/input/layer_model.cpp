@@ -1,5 +1,7 @@
 #include "input/layer_model.hpp"
 
+#include <secateur/model/run/pruner.hpp>
+
 #include "input/weight_norm.hpp"
 
 namespace cli {
@@ -76,6 +78,14 @@ void layer_model::compute(const layer& weight) {
   sec::model_tensor& alias = model_.at(weight.tensor->name);
   alias.values = own.values;
   alias.gradient = own.gradient;
+}
+
+sec::tensor_plan plan_alone(layer weight, sec::rule given) {
+  weight.bias = weight.gain = nullptr;
+  given.names = {weight.name};
+  layer_model alone(nullptr);
+  alone.add(weight);
+  return sec::plan_for(alone.tensors(), {{given}})[0];
 }
 
 }  // namespace cli

@@ -35,4 +35,7 @@ class layer_model {
   std::deque<std::vector<std::byte>> computed_;
 };
 
+/// Where a rule's units and scales lie in the layer, if it names that and there is no bias.
+sec::tensor_plan plan_alone(layer weight, sec::rule given);
+
 }  // namespace cli

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include <secateur/io/spellings.hpp>
 #include <secateur/model/describe/layer_names.hpp>
 
 #include "report/text.hpp"
@@ -42,17 +43,6 @@ std::int64_t groups_of(const layer& weight) {
 }
 
 }  // namespace
-
-sec::tensor_plan layer::plan() const {
-  sec::tensor_plan result;
-  result.name = name;
-  result.shape = result.local_shape = extents;
-  result.is_floating = tensor->floating_dtype().has_value();
-  result.kind = kind;
-  result.groups = groups;
-  result.axes = axes();
-  return result;
-}
 
 model_roles::model_roles(const std::vector<stored_tensor>& tensors,
                          const std::filesystem::path& entry)
@@ -113,6 +103,32 @@ layer model_roles::of(const stored_tensor& tensor) const {
     }
   }
   return result;
+}
+
+const stored_tensor* model_roles::scales_after(const layer& weight) const {
+  if (!weight.name.ends_with(".weight")) {
+    return nullptr;
+  }
+  const std::string path = weight.name.substr(0, weight.name.rfind('.'));
+  std::string norm(module_of(path));
+  const std::string own = path.substr(norm.size());
+  if (const auto place = sec::io::parse_number<int>(own)) {
+    norm += std::to_string(std::int64_t{*place} + 1);
+  } else if (own.starts_with("conv")) {
+    norm += own == "convolution" ? "normalization" : "bn" + own.substr(4);
+  } else {
+    return nullptr;
+  }
+  return find_by_name(tensors_, norm + ".running_var") != nullptr
+             ? find_by_name(tensors_, norm + ".weight")
+             : nullptr;
+}
+
+const stored_tensor* model_roles::bias_beside(const stored_tensor& scales) const {
+  const stored_tensor* const bias = find_by_name(tensors_, sec::bias_name(scales.name));
+  const bool fits =
+      bias != nullptr && bias != &scales && bias->floating_dtype() && bias->shape == scales.shape;
+  return fits ? bias : nullptr;
 }
 
 sec::shape extents_of(const stored_tensor& tensor) {

@@ -29,14 +29,15 @@ struct layer {
   std::int64_t groups = 1;
   const stored_tensor* bias = nullptr;
   const stored_tensor* gain = nullptr;
+  /// The scales that its criterion reads, and their bias. Both lose the same channels.
+  const stored_tensor* scales = nullptr;
+  const stored_tensor* scales_bias = nullptr;
 
   /// Whether it is taken without its full name.
   [[nodiscard]] bool is_weight() const {
     return tensor->floating_dtype() && tensor->shape.size() >= 2 && sec::is_weight(kind);
   }
   [[nodiscard]] sec::layer_axes axes() const { return sec::axes_of(kind, extents.rank()); }
-  /// As a recipe's units are laid over it.
-  [[nodiscard]] sec::tensor_plan plan() const;
 };
 
 /// Tells what each tensor of a model is, from names, shapes and the config.json beside it. It reads
@@ -51,6 +52,10 @@ class model_roles {
   [[nodiscard]] layer of(const stored_tensor& tensor) const;
   /// The same, in the tensor's own shape.
   [[nodiscard]] layer as_stored(const stored_tensor& tensor) const;
+  /// The scales of the batch normalisation that follows the layer, if names tell; or else null.
+  [[nodiscard]] const stored_tensor* scales_after(const layer& weight) const;
+  /// The bias beside such scales, or null.
+  [[nodiscard]] const stored_tensor* bias_beside(const stored_tensor& scales) const;
 
  private:
   const std::vector<stored_tensor>& tensors_;

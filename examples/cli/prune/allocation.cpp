@@ -1,10 +1,7 @@
 #include "prune/allocation.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <stdexcept>
-
-#include <secateur/secateur.hpp>
 
 #include "report/text.hpp"
 
@@ -13,8 +10,8 @@ namespace {
 
 sec::rule rule_for(const prune_options& options) {
   sec::rule result;
-  constexpr const char* criteria[] = {"level", "l1", "l2", "fpgm", "taylor"};
-  result.by = sec::any_criterion(criteria[static_cast<std::size_t>(options.by)]);
+  result.by = options.by;
+  result.seed = options.seed.value_or(0);
   if (options.by_channels()) {
     result.unit = options.axis ? sec::rule_unit(sec::channels{*options.axis})
                                : sec::rule_unit(sec::output_channels{});
@@ -38,7 +35,7 @@ sec::rule rule_for(const prune_options& options) {
   return result;
 }
 
-/// A pruner gives the index of a unit, and the user needs that of the element.
+/// The library gives the index of a unit, and the user needs that of the element.
 void require_no_nan(const std::string& subject, const sec::any_view<>& values) {
   for (std::int64_t i = 0; i < values.size(); ++i) {
     if (std::isnan(values[i])) {
@@ -61,18 +58,19 @@ void require_gradient(const prune_options& options, const model_source& gradient
   }
 }
 
-/// FPGM measures distances within one layer, and a pruner takes only whole tensors for that.
+/// A criterion that compares the channels of one layer, as FPGM does, takes no stack.
 bool is_split(const prune_options& options, const layer& weight) {
-  return options.by == method::fpgm && !options.axis && weight.axes().batch;
+  return options.by.traits().units == sec::ranked_units::channels && !options.axis &&
+         weight.axes().batch;
 }
 
 std::string expert_name(const layer& stack, std::int64_t expert) {
   return stack.name + " (expert " + std::to_string(expert) + ")";
 }
 
-sec::pruner rank_layers(engine& device, const prune_options& options,
-                        std::span<const layer> weights, const model_roles& roles,
-                        const model_source* gradients) {
+sec::model_masks<> rank_layers(engine& device, const prune_options& options,
+                               std::span<const layer> weights, const model_roles& roles,
+                               const model_source* gradients) {
   layer_model model(gradients);
   sec::recipe all;
   std::vector<std::string>& names = all.rules.emplace_back(rule_for(options)).names;
@@ -81,6 +79,15 @@ sec::pruner rank_layers(engine& device, const prune_options& options,
     model.compute(weight);
     if (weight.bias != nullptr) {
       model.add(roles.of(*weight.bias));
+    }
+    if (weight.scales != nullptr) {
+      layer scales = roles.of(*weight.scales);
+      scales.bias = weight.scales_bias;
+      model.add(scales);
+      if (scales.bias != nullptr) {
+        model.add(roles.of(*scales.bias));
+      }
+      all.siblings.emplace(weight.name, scales.name);
     }
     if (!is_split(options, weight)) {
       names.push_back(weight.name);
@@ -91,7 +98,7 @@ sec::pruner rank_layers(engine& device, const prune_options& options,
     }
   }
   try {
-    return device.prune(all, model.tensors()).pruner;
+    return device.prune(all, model.tensors());
   } catch (const sec::error& failure) {
     std::string cause(failure.cause());
     for (std::size_t i = 0; i < weights.size() && cause.find("NaN") != std::string::npos; ++i) {
@@ -109,6 +116,26 @@ sec::pruner rank_layers(engine& device, const prune_options& options,
       cause.replace(at, std::string_view("the rule").size(), "a recipe's rule");
     }
     throw std::runtime_error(cause);
+  }
+}
+
+void join_experts(sec::cpu& ex, const layer& stack, std::map<std::string, sec::mask<>>& masks) {
+  const int axis = stack.axes().output;
+  const std::int64_t outputs = stack.extents[axis];
+  std::vector<float> kept(static_cast<std::size_t>(stack.extents[0] * outputs));
+  for (std::int64_t expert = 0; expert < stack.extents[0]; ++expert) {
+    const sec::mask<> bits = std::move(masks.at(expert_name(stack, expert)));
+    for (const std::int64_t output : sec::kept_channels(ex, bits, sec::channels{axis - 1})) {
+      kept[static_cast<std::size_t>(expert * outputs + output)] = 1;
+    }
+  }
+  const auto spread = [&](const sec::shape& extents, const sec::strides& steps) {
+    return sec::to_mask(ex, sec::any_view<>{kept.data(), sec::dtype::float32, extents, steps});
+  };
+  masks.emplace(stack.name, spread(stack.extents, {outputs, axis == 1 ? 1 : 0, axis == 2 ? 1 : 0}));
+  if (stack.bias != nullptr) {
+    const sec::shape extents = extents_of(*stack.bias);
+    masks.emplace(stack.bias->name, spread(extents, sec::strides::row_major(extents)));
   }
 }
 
@@ -144,81 +171,29 @@ void require_prunable(const prune_options& options, const layer& weight,
   }
 }
 
-bool prunes_outputs(const prune_options& options, const layer& weight) {
-  return options.by_channels() &&
-         (!options.axis || sec::tiling(weight.extents, sec::channels{*options.axis}) ==
-                               sec::tiling(weight.extents, sec::output_unit(weight.plan())));
+std::int64_t outputs_ranked(const prune_options& options, const layer& weight) {
+  if (!options.by_channels()) {
+    return 0;
+  }
+  const sec::rule by_outputs{.by = "l1", .budget = sec::sparsity{0}};
+  const sec::tiling outputs(weight.extents, plan_alone(weight, by_outputs).pruned_in.value());
+  const bool ranked =
+      !options.axis || sec::tiling(weight.extents, sec::channels{*options.axis}) == outputs;
+  return ranked ? outputs.grid().size() : 0;
 }
 
-allocation::allocation(sec::cpu& ex, engine& device, const prune_options& options,
-                       std::span<const layer> weights, const model_roles& roles,
-                       const model_source* gradients)
-    : ex_(ex) {
-  if (options.within == scope::global && options.by == method::level &&
-      rank_elements(device, options.sparsity, weights)) {
-    return;
-  }
-  pruner_ = rank_layers(device, options, weights, roles, gradients);
+std::map<std::string, sec::mask<>> masks_of(sec::cpu& ex, engine& device,
+                                            const prune_options& options,
+                                            std::span<const layer> weights,
+                                            const model_roles& roles,
+                                            const model_source* gradients) {
+  auto masks = rank_layers(device, options, weights, roles, gradients).masks;
   for (const layer& weight : weights) {
     if (is_split(options, weight)) {
-      join_experts(weight);
+      join_experts(ex, weight, masks);
     }
   }
-}
-
-const sec::mask<>& allocation::of(const std::string& name) {
-  const auto found = own_.find(name);
-  return found != own_.end() ? found->second : pruner_.value().mask_of(ex_, name);
-}
-
-/// False if it takes a pruner: to compute a normed weight, name a NaN or keep a tensor from
-/// emptying.
-bool allocation::rank_elements(engine& device, double share, std::span<const layer> weights) {
-  std::vector<sec::any_view<>> values;
-  values.reserve(weights.size());
-  for (const layer& weight : weights) {
-    if (weight.gain != nullptr) {
-      return false;
-    }
-    values.push_back(view_of(*weight.tensor));
-  }
-  std::vector<sec::mask<>> masks;
-  try {
-    masks = device.prune_smallest(share, values);
-  } catch (const sec::nan_error&) {
-    return false;
-  }
-  if (share < 1 && std::ranges::any_of(
-                       masks,
-                       [this](const sec::mask<>& bits) {
-                         return sec::count_pruned(ex_, bits) == bits.size();
-                       })) {
-    return false;
-  }
-  for (std::size_t i = 0; i < weights.size(); ++i) {
-    own_.emplace(weights[i].name, std::move(masks[i]));
-  }
-  return true;
-}
-
-void allocation::join_experts(const layer& stack) {
-  const int axis = stack.axes().output;
-  const std::int64_t outputs = stack.extents[axis];
-  std::vector<float> kept(static_cast<std::size_t>(stack.extents[0] * outputs));
-  for (std::int64_t expert = 0; expert < stack.extents[0]; ++expert) {
-    const sec::mask<>& bits = pruner_.value().mask_of(ex_, expert_name(stack, expert));
-    for (const std::int64_t output : sec::kept_channels(ex_, bits, sec::channels{axis - 1})) {
-      kept[static_cast<std::size_t>(expert * outputs + output)] = 1;
-    }
-  }
-  const auto spread = [&](const sec::shape& extents, const sec::strides& steps) {
-    return sec::to_mask(ex_, sec::any_view<>{kept.data(), sec::dtype::float32, extents, steps});
-  };
-  own_.emplace(stack.name, spread(stack.extents, {outputs, axis == 1 ? 1 : 0, axis == 2 ? 1 : 0}));
-  if (stack.bias != nullptr) {
-    const sec::shape extents = extents_of(*stack.bias);
-    own_.emplace(stack.bias->name, spread(extents, sec::strides::row_major(extents)));
-  }
+  return masks;
 }
 
 }  // namespace cli

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
-#include <optional>
 #include <span>
 #include <string>
 
@@ -16,26 +16,15 @@ namespace cli {
 void require_prunable(const prune_options& options, const layer& weight,
                       const model_source* gradients);
 
-/// Whether whole outputs go, which takes the entries of a bias with them.
-bool prunes_outputs(const prune_options& options, const layer& weight);
+/// The number of outputs if whole ones go, which takes the entries of a bias with them; or else 0.
+std::int64_t outputs_ranked(const prune_options& options, const layer& weight);
 
-/// The masks of some weights and their biases. There are several weights only under --scope global.
-class allocation {
- public:
-  allocation(sec::cpu& ex, engine& device, const prune_options& options,
-             std::span<const layer> weights, const model_roles& roles,
-             const model_source* gradients);
-
-  /// By the name of a layer or of its bias.
-  [[nodiscard]] const sec::mask<>& of(const std::string& name);
-
- private:
-  bool rank_elements(engine& device, double share, std::span<const layer> weights);
-  void join_experts(const layer& stack);
-
-  sec::cpu& ex_;
-  std::optional<sec::pruner> pruner_;
-  std::map<std::string, sec::mask<>> own_;  ///< Those that the pruner does not hold.
-};
+/// The masks of some weights and of the tensors that follow them, by the names of their layers.
+/// There are several weights only under --scope global.
+std::map<std::string, sec::mask<>> masks_of(sec::cpu& ex, engine& device,
+                                            const prune_options& options,
+                                            std::span<const layer> weights,
+                                            const model_roles& roles,
+                                            const model_source* gradients);
 
 }  // namespace cli

@@ -1,10 +1,8 @@
 #include <algorithm>
 #include <deque>
-#include <optional>
 #include <set>
 
 #include <secateur/io/mask_file.hpp>
-#include <secateur/secateur.hpp>
 
 #include "prune/allocation.hpp"
 #include "prune/masked_output.hpp"
@@ -29,16 +27,17 @@ class prune_run {
 
   void run() {
     const std::size_t together = options_.within == scope::global ? weights_.size() : 1;
-    std::optional<allocation> latest;
     for (std::size_t first = 0; first < weights_.size(); first += together) {
       const auto group = std::span(weights_).subspan(first, together);
       out_.bar().advance(0, together > 1 ? "ranking all tensors" : group[0].name);
-      latest.emplace(ex_, *engine_, options_, group, roles_, gradients_.get());
+      auto masks = masks_of(ex_, *engine_, options_, group, roles_, gradients_.get());
       for (const layer& weight : group) {
-        if (weight.bias != nullptr) {
-          write(*weight.bias, latest->of(weight.bias->name));
+        for (const stored_tensor* follower : {weight.bias, weight.scales, weight.scales_bias}) {
+          if (follower != nullptr) {
+            write(*follower, std::move(masks.at(follower->name)));
+          }
         }
-        write(*weight.tensor, latest->of(weight.name));
+        write(*weight.tensor, std::move(masks.at(weight.name)));
       }
     }
     if (!masks_.empty()) {
@@ -58,6 +57,7 @@ class prune_run {
     std::vector<layer> weights;
     std::vector<std::string> spared;
     std::set<const stored_tensor*> followers;
+    std::set<const stored_tensor*> scales;
     for (const layer& given : chosen.layers()) {
       const bool has_entries =
           given.kind == sec::layer_kind::embedding || given.kind == sec::layer_kind::head;
@@ -70,6 +70,10 @@ class prune_run {
         weight.kind = sec::layer_kind::linear;  // whose channels are the entries
       }
       require_prunable(options_, weight, gradients_.get());
+      if (options_.by.traits().sibling == sec::sibling_use::per_output) {
+        find_scales(weight, chosen);
+        scales.insert({weight.scales, weight.scales_bias});
+      }
       if (!bias_follows(weight, chosen) || !followers.insert(weight.bias).second) {
         weight.bias = nullptr;
       }
@@ -82,18 +86,38 @@ class prune_run {
       notes_.push_back(spared_note(spared, "--include"));
     }
     require_apart(model_, gradients_.get(), options_);
-    // A bias goes with its weight's channels even if it was included by name.
+    // A bias or scales go with their weight's channels even if they were included by name.
+    followers.merge(scales);
     std::erase_if(weights, [&](const layer& one) { return followers.contains(one.tensor); });
     return weights;
   }
 
+  /// A vector is its own scales.
+  void find_scales(layer& weight, const selection& chosen) const {
+    if (weight.extents.rank() == 1) {
+      weight.bias = roles_.bias_beside(*weight.tensor);
+      return;
+    }
+    weight.scales = roles_.scales_after(weight);
+    if (weight.scales == nullptr || chosen.is_excluded(*weight.scales)) {
+      throw std::runtime_error(options_.by.name() + " ranks " + named(weight.name) +
+                               " by the scales of the normalisation after it, " +
+                               (weight.scales != nullptr
+                                    ? "which are excluded; exclude both or neither"
+                                    : "which the names do not tell; state them in the \"siblings\" "
+                                      "of a --recipe, or exclude it"));
+    }
+    const stored_tensor* const bias = roles_.bias_beside(*weight.scales);
+    weight.scales_bias = bias != nullptr && !chosen.is_excluded(*bias) ? bias : nullptr;
+  }
+
   bool bias_follows(const layer& weight, const selection& chosen) {
     const stored_tensor* const bias = weight.bias;
-    if (bias == nullptr || !prunes_outputs(options_, weight) || chosen.is_excluded(*bias)) {
+    const std::int64_t outputs =
+        bias != nullptr && !chosen.is_excluded(*bias) ? outputs_ranked(options_, weight) : 0;
+    if (outputs == 0) {
       return false;
     }
-    const std::int64_t outputs =
-        sec::tiling(weight.extents, sec::output_unit(weight.plan())).grid().size();
     const std::size_t most_axes = weight.axes().batch ? 2 : 1;
     if (!bias->floating_dtype() || bias->size() != outputs || bias->shape.empty() ||
         bias->shape.size() > most_axes) {
@@ -105,14 +129,11 @@ class prune_run {
     return true;
   }
 
-  void write(const stored_tensor& tensor, const sec::mask<>& bits) {
+  void write(const stored_tensor& tensor, sec::mask<> bits) {
     masked_.write(tensor, bits.view());
-    if (options_.masks.empty() || options_.dry_run) {
-      return;
+    if (!options_.masks.empty() && !options_.dry_run) {
+      masks_.emplace(tensor.name, mask_for(tensor, kept_.emplace_back(std::move(bits)).view()));
     }
-    // The one allocation of a global budget lasts until the masks are written.
-    const bool lasts = options_.within == scope::global;
-    masks_.emplace(tensor.name, mask_for(tensor, (lasts ? bits : kept_.emplace_back(bits)).view()));
   }
 
   const prune_options& options_;

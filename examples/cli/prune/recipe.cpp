@@ -7,6 +7,7 @@
 #include <secateur/io/recipe_file.hpp>
 #include <secateur/model.hpp>
 
+#include "arguments/values.hpp"
 #include "input/layer_model.hpp"
 #include "input/weight_norm.hpp"
 #include "prune/masked_output.hpp"
@@ -40,17 +41,6 @@ void drop_stated_doubts(const sec::recipe& given, std::vector<layer>& layers) {
   }
 }
 
-std::vector<layer> layers_in(const model_source& file, const sec::recipe& given) {
-  const model_roles roles(file);
-  std::vector<layer> layers;
-  layers.reserve(file.tensors().size());
-  for (const stored_tensor& tensor : file.tensors()) {
-    layers.push_back(roles.of(tensor));
-  }
-  drop_stated_doubts(given, layers);
-  return layers;
-}
-
 layer_model model_of(const std::vector<layer>& layers, const model_source* gradients) {
   layer_model result(gradients);
   for (const layer& one : layers) {
@@ -59,25 +49,49 @@ layer_model model_of(const std::vector<layer>& layers, const model_source* gradi
   return result;
 }
 
-/// Tensors are quantized one at a time, so the pruner need not hold observers for them all.
-sec::recipe with_least_state(sec::recipe given) {
-  for (sec::rule& one : given.rules) {
-    if (one.quantize) {
-      one.quantize = sec::quantization{sec::int_grid{}, sec::whole_tensor{}};
+/// Adds the scales that names tell to those that the recipe states, and gives each its bias.
+void find_siblings(const model_source& file, const model_roles& roles, sec::recipe& given,
+                   std::vector<layer>& layers) {
+  const auto reads_scales = [](const sec::rule& one) {
+    return one.by.traits().sibling == sec::sibling_use::per_output;
+  };
+  if (std::ranges::none_of(given.rules, reads_scales)) {
+    return;
+  }
+  const auto layer_named = [&](const std::string& name) {
+    const stored_tensor* const found = find_weight(file.tensors(), name);
+    return found != nullptr ? &layers[static_cast<std::size_t>(found - file.tensors().data())]
+                            : nullptr;
+  };
+  const layer_model model = model_of(layers, nullptr);
+  const auto matches = sec::match_rules(model.tensors(), given);
+  for (std::size_t t = 0; t < matches.size(); ++t) {
+    if (const auto& match = matches[t]; !match || !reads_scales(given.rules[match->rule])) {
+      continue;
+    }
+    const std::string& name = model.tensors().tensors()[t].name;
+    if (const stored_tensor* const scales = roles.scales_after(*layer_named(name));
+        scales != nullptr && layer_named(name)->is_weight()) {
+      given.siblings.emplace(name, scales->name);
+    }
+    const auto sibling = given.siblings.find(name);
+    if (layer* const scales = layer_named(sibling != given.siblings.end() ? sibling->second : name);
+        scales != nullptr && scales->extents.rank() == 1) {
+      scales->bias = roles.bias_beside(*scales->tensor);
     }
   }
-  return given;
 }
 
-grid_choice choice_for(const sec::quantization& given, const sec::unit& per) {
-  const auto for_one_batch = []<class Policy>(const Policy& policy) -> observer_choice {
-    if constexpr (sec::range_policy<Policy>) {
-      return sec::min_max{};
-    } else {
-      return policy;
-    }
-  };
-  return {given.grid, per, std::visit(for_one_batch, given.observer.value_or(sec::min_max{}))};
+std::vector<layer> layers_in(const model_source& file, sec::recipe& given) {
+  const model_roles roles(file);
+  std::vector<layer> layers;
+  layers.reserve(file.tensors().size());
+  for (const stored_tensor& tensor : file.tensors()) {
+    layers.push_back(roles.of(tensor));
+  }
+  drop_stated_doubts(given, layers);
+  find_siblings(file, roles, given, layers);
+  return layers;
 }
 
 class recipe_run {
@@ -99,7 +113,7 @@ class recipe_run {
         quantized_(ex_, *engine_, out_) {}
 
   void run() {
-    std::optional<sec::pruner> pruning;
+    sec::model_masks<> chosen;
     if (options_.prunes && any_rule(has_budget)) {
       out_.bar().advance(0, "ranking");
       for (std::size_t t = 0; t < layers_.size(); ++t) {
@@ -107,15 +121,14 @@ class recipe_run {
           model_.compute(layers_[t]);
         }
       }
-      pruned_model done = engine_->prune(with_least_state(recipe_), model_.tensors());
-      note_shortfalls(done.report);
-      pruning = std::move(done.pruner);
+      chosen = engine_->prune(recipe_, model_.tensors());
+      note_shortfalls(chosen.report);
     }
     sec::io::named_masks masks;
     for (std::size_t t = 0; t < layers_.size(); ++t) {
       const stored_tensor& tensor = *layers_[t].tensor;
-      const sec::mask<>* const bits =
-          pruning && plan_[t].pruned_in ? &pruning->mask_of(ex_, plan_[t].name) : nullptr;
+      const auto found = chosen.masks.find(plan_[t].name);
+      const sec::mask<>* const bits = found != chosen.masks.end() ? &found->second : nullptr;
       if (bits != nullptr) {
         masks.emplace(tensor.name, mask_for(tensor, bits->view()));
       }
@@ -148,10 +161,6 @@ class recipe_run {
     require_apart(file_, gradients_.get(), options_);
     require_apart(options_.recipe, "--masks", options_.masks);
     require_apart(options_.recipe, "OUT", options_.output);
-    if (options_.prunes && any_rule([](const sec::rule& one) { return one.by.is_taylor(); }) !=
-                               static_cast<bool>(gradients_)) {
-      throw usage_error("--grads FILE and a recipe that ranks by taylor go together");
-    }
     std::vector<sec::tensor_plan> plan = sec::plan_for(model_.tensors(), recipe_);
     // The second name of a normed weight follows the first.
     std::size_t next = 0;
@@ -163,6 +172,10 @@ class recipe_run {
     plan.resize(layers_.size());
     for (std::size_t t = 0; t < layers_.size(); ++t) {
       check_layer(layers_[t], plan[t], plan);
+    }
+    const auto reads_gradient = [](const sec::rule& one) { return one.by.traits().reads_gradient; };
+    if (options_.prunes && any_rule(reads_gradient) != static_cast<bool>(gradients_)) {
+      throw usage_error("--grads FILE and a recipe that ranks by taylor go together");
     }
     if (std::none_of(plan.begin(), plan.end(), [&](const auto& one) { return changes(one); })) {
       throw std::runtime_error(options_.recipe + " leaves no weights to " +
@@ -179,6 +192,9 @@ class recipe_run {
     if (weight.gain != nullptr &&
         changes(all[static_cast<std::size_t>(weight.gain - file_.tensors().data())])) {
       refuse_gain_beside(weight);
+    }
+    if (options_.prunes && planned.pruned_in && planned.rule && planned.rule != planned.spared_by) {
+      require_no_batches(recipe_.rules[*planned.rule].by);
     }
     if (weight.or_else && planned.rule) {
       sec::rule done = recipe_.rules[*planned.rule];
@@ -227,7 +243,9 @@ class recipe_run {
         sec::apply(ex_, *bits, before, values);
       }
       const quantized_totals rounded =
-          quantized_.write(tensor, values, choice_for(*own->quantize, *planned.scaled_in));
+          quantized_.write(tensor, values,
+                           {own->quantize->grid, *planned.scaled_in,
+                            own->quantize->observer.value_or(sec::min_max{})});
       result = {rounded.weights, bits != nullptr ? sec::count_pruned(ex_, *bits) : 0, rounded.zeros,
                 squared_norm(ex_, before), rounded.signal};
       grid = {to_string(own->quantize->grid), rounded.snr_text()};
@@ -300,7 +318,13 @@ std::vector<sec::tensor_plan> stated_by(const std::string& recipe, std::vector<l
   std::vector<sec::tensor_plan> plans;
   plans.reserve(layers.size());
   for (const layer& one : layers) {
-    plans.push_back(one.plan());
+    plans.push_back({.name = one.name,
+                     .shape = one.extents,
+                     .is_floating = one.tensor->floating_dtype().has_value(),
+                     .kind = one.kind,
+                     .groups = one.groups,
+                     .local_shape = one.extents,
+                     .axes = one.axes()});
   }
   sec::state_facts(given, plans);
   drop_stated_doubts(given, layers);

@@ -1,3 +1,4 @@
+#include "input/layer_model.hpp"
 #include "input/weight_norm.hpp"
 #include "quantize/quantized_output.hpp"
 #include "report/statistics.hpp"
@@ -81,7 +82,7 @@ class quantize_run {
       const std::int64_t rows = weight.extents.rank() < 2 ? 1 : weight.extents[0];
       return quantized_.write(tensor, {values, type, {rows, tensor.size() / rows}}, options_);
     }
-    const sec::unit per = sec::scale_unit(rule_.quantize.value(), weight.plan());
+    const sec::unit per = plan_alone(weight, rule_).scaled_in.value();
     return quantized_.write(tensor, {values, type, weight.extents},
                             {options_.grid, per, options_.observer});
   }

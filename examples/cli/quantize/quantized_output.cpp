@@ -125,17 +125,17 @@ std::optional<sec::quant_params<>> quantized_output::round(
   const sec::shape block = sec::tiling(whole, choice.per).block();
   // The tensor goes through in slabs of whole units. The rows of stacked experts are one run.
   std::vector<std::int64_t> extents(whole.begin(), whole.end());
-  grid_choice each = choice;
+  sec::unit per = choice.per;
   const bool in_one = choice.grid == sec::float_grid{sec::float_format::nvfp4};
   if (!in_one && whole.rank() == 3 && block[0] == 1 && block[1] == 1) {
     extents = {whole[0] * whole[1], whole[2]};
-    each.per = block[2] == whole[2] ? sec::unit(sec::channels{0}) : sec::groups{block[2], 1};
+    per = block[2] == whole[2] ? sec::unit(sec::channels{0}) : sec::groups{block[2], 1};
   }
   // One transposed expert at a time has plain channels, which every observer takes.
   const bool by_columns =
       !in_one && whole.rank() == 3 && block[1] > 1 && block == sec::shape(1, whole[1], 1);
   if (by_columns) {
-    each.per = sec::channels{2};
+    per = sec::channels{2};
   }
   const std::int64_t rows = extents[0];
   const std::int64_t row_bytes = values.size() / rows * size_of(values.dtype());
@@ -152,8 +152,9 @@ std::optional<sec::quant_params<>> quantized_output::round(
     const auto bytes = static_cast<std::size_t>(extents[0] * row_bytes);
     buffer_.resize(std::max(buffer_.size(), bytes));
     const sec::any_view after{buffer_.data(), values.dtype(), before.shape()};
-    params = engine_.quantize(each, before, after);
-    if (!params || values.dtype() == sec::dtype::float64) {
+    params = engine_.quantize({choice.grid, {}, choice.observer}, per, before, after);
+    const double signal = squared_norm(ex_, before);
+    if (!std::isfinite(signal) || values.dtype() == sec::dtype::float64) {
       require_in_range(before, tensor, row * (values.size() / rows));
     }
     result.add({.weights = before.size(),
@@ -162,7 +163,7 @@ std::optional<sec::quant_params<>> quantized_output::round(
                 .negative_zeros = choice.grid.is_integer() || !out_.changes_tensors()
                                       ? 0
                                       : count_negative_zeros(after),
-                .signal = squared_norm(ex_, before),
+                .signal = signal,
                 .noise = squared_distance(ex_, before, after)});
     if (out_.changes_tensors()) {
       joined.add(*params);

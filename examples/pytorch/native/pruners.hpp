@@ -87,6 +87,20 @@ inline pruner_ptr make_pruner(const held_model& model, const std::string& json, 
   });
 }
 
+/// The work is done where the tensor `first` is.
+inline std::map<std::string, any_mask> masks_for(const held_model& model, const std::string& json,
+                                                 const std::string& first) {
+  const sec::recipe given = sec::io::parse_recipe(json);
+  return run_on(model.tensors.at(first).values.location(), [&](auto& ex) {
+    auto chosen = sec::masks_for(ex, model.tensors, given);
+    std::map<std::string, any_mask> masks;
+    for (auto& one : chosen.masks) {
+      masks.emplace(one.first, any_mask{std::move(one.second)});
+    }
+    return masks;
+  });
+}
+
 inline void distribute(shared_pruner& self, const held_model& parts, nb::handle group) {
   const sec::distribution among = distribution_of(group);
   self.on(self.location(),
@@ -190,6 +204,7 @@ inline void bind_pruner(nb::module_& scope) {
     const sec::recipe given = sec::io::parse_recipe(json);
     return describe(sec::plan_for(m.tensors, given), given);
   });
+  scope.def("masks_for", masks_for);
   scope.def("reads_sibling", [](const std::string& by) {
     return sec::any_criterion(by).traits().sibling != sec::sibling_use::none;
   });

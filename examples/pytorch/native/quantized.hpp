@@ -70,7 +70,46 @@ inline nb::tuple describe(const sec::quant_params<>& params) {
                         bytes_in(params.zero_points()), params.tensor_scale()[0]);
 }
 
-/// For each weight, its codes and its parameters.
+inline nb::tuple describe(const sec::quantized_tensor<>& packed) {
+  return nb::make_tuple(extents_of(packed.shape()), bytes_in(packed.codes()),
+                        describe(packed.params()));
+}
+
+/// That of the recipe's only rule.
+inline sec::quantization quantization_in(const std::string& recipe) {
+  return sec::io::parse_recipe(recipe).rules.at(0).quantize.value();
+}
+
+inline void fake_quantize_array(const std::string& recipe, nb::handle input, nb::handle output) {
+  array_holder arrays;
+  const sec::any_tensor in = arrays.view(input);
+  const sec::any_tensor out = arrays.view(output);
+  const sec::quantization given = quantization_in(recipe);
+  if (in.size() == 0 && in.shape() == out.shape()) {
+    return;
+  }
+  run_on(in.location(), [&](auto& ex) {
+    sec::fake_quantize(ex, in.view(ex.space()), sec::params_for(ex, in, given),
+                       out.view(ex.space()));
+  });
+}
+
+inline nb::tuple convert_array(const std::string& recipe, nb::handle input) {
+  array_holder arrays;
+  const sec::any_tensor in = arrays.view(input);
+  const sec::quantization given = quantization_in(recipe);
+  if (in.size() == 0) {
+    throw sec::error("an empty array has no range to convert by");
+  }
+  return describe(run_on(in.location(), [&](auto& ex) {
+    sec::cpu home{sec::cpu_options{1}};
+    const auto packed = sec::convert(ex, in.view(ex.space()), sec::params_for(ex, in, given));
+    ex.wait();
+    return packed.to(home);
+  }));
+}
+
+/// For each weight, its shape, its codes and its parameters.
 inline nb::dict convert(shared_pruner& self, const held_model& model) {
   const auto packed = self.on(model, [&](auto& ex, sec::pruner& p) {
     sec::cpu home{sec::cpu_options{1}};
@@ -82,8 +121,7 @@ inline nb::dict convert(shared_pruner& self, const held_model& model) {
   });
   nb::dict result;
   for (const auto& one : packed) {
-    result[nb::cast(one.first)] =
-        nb::make_tuple(bytes_in(one.second.codes()), describe(one.second.params()));
+    result[nb::cast(one.first)] = describe(one.second);
   }
   return result;
 }
@@ -97,13 +135,12 @@ inline nb::object activation_params(shared_pruner& self, const std::string& name
   return found ? nb::object(describe(*found)) : nb::none();
 }
 
-/// The grid is that of the recipe's only rule.
 inline void dequantize(const std::string& recipe, const std::vector<std::int64_t>& block,
                        nb::handle codes, nb::handle scales, nb::handle zero_points,
                        double tensor_scale, nb::handle array) {
   array_holder arrays;
   const sec::any_tensor out = arrays.view(array);
-  const sec::any_grid grid = sec::io::parse_recipe(recipe).rules.at(0).quantize.value().grid;
+  const sec::any_grid grid = quantization_in(recipe).grid;
   const sec::blocks unit{sec::shape(block)};
   const sec::any_view<> steps = arrays.view(scales).view();
   sec::cpu home{sec::cpu_options{1}};
@@ -121,6 +158,8 @@ inline void bind_quantized(nb::module_& scope) {
             nb::arg(), nb::arg().none(), nb::arg("passing") = false,
             nb::arg("earlier") = nb::none());
   scope.def("convert", convert);
+  scope.def("fake_quantize_array", fake_quantize_array);
+  scope.def("convert_array", convert_array);
   scope.def("activation_params", activation_params);
   scope.def("dequantize", dequantize);
 }

@@ -1,4 +1,4 @@
-"""Functions on DLPack arrays. Each is a pruner with one rule, and releases the GIL."""
+"""Functions on DLPack arrays. Each runs one rule, and releases the GIL."""
 
 from collections.abc import Sequence
 from typing import Literal, TypeAlias, overload
@@ -6,21 +6,21 @@ from typing import Literal, TypeAlias, overload
 from . import _native
 from ._arrays import Array, ArrayT, empty_like, export, mark_written
 from ._masks import Mask
-from ._quantized import Quantized, convert_all
+from ._quantized import Quantized, quantized_from, recipe_of
 from ._recipes import to_json
-from ._reports import plan_of
+from ._reports import Planned
 
 Scope: TypeAlias = Literal["tensor", "row", "global"]
 
 _BUDGETS = {"tensor": "sparsity", "row": "per_row", "global": "global"}
 
 
-def _pruner_of(
+def _model_and_recipe(
     arrays: Sequence[Array],
     gradients: Sequence[Array | None],
     rule: dict[str, object],
-    siblings: Sequence[Array] = (),
-) -> tuple[_native.Pruner, _native.Model]:
+    siblings: Sequence[Array],
+) -> tuple[_native.Model, str]:
     """Arrays are named by their positions."""
     if len(gradients) != len(arrays):
         raise _native.Error(f"secateur: {len(arrays)} arrays have {len(gradients)} gradients")
@@ -32,7 +32,7 @@ def _pruner_of(
     for name, sibling in zip(pairs.values(), siblings, strict=True):
         model.add(name, export(sibling))
     recipe = {"rules": [{"names": names, **rule}], "siblings": pairs}
-    return _native.Pruner.make(model, to_json(recipe)), model
+    return model, to_json(recipe)
 
 
 def _one_each(given: Array | Sequence[Array] | None, count: int, what: str) -> Sequence[Array]:
@@ -42,6 +42,35 @@ def _one_each(given: Array | Sequence[Array] | None, count: int, what: str) -> S
     if len(found) != count:
         raise _native.Error(f"secateur: {count} arrays have {len(found)} {what}")
     return found
+
+
+def _pruner_with(
+    model: _native.Model,
+    recipe: str,
+    plan: Sequence[Planned],
+    inputs: Array | Sequence[Array] | None,
+    outputs: Array | Sequence[Array] | None,
+    masks: Mask | Sequence[Mask] | None,
+) -> _native.Pruner:
+    """Earlier masks and the statistics of a batch are state, which only a pruner holds."""
+    pruner = _native.Pruner.make(model, recipe)
+    for what, given, add in (
+        ("inputs", inputs, pruner.accumulate_inputs),
+        ("outputs", outputs, pruner.accumulate_outputs),
+    ):
+        for one, batch in zip(plan, _one_each(given, len(plan), what), strict=False):
+            if one.masked:
+                add(one.name, export(batch))
+    if masks is not None:
+        before = [masks] if isinstance(masks, Mask) else masks
+        if len(before) != len(plan):
+            raise _native.Error(f"secateur: {len(plan)} arrays have {len(before)} masks")
+        for one, mask in zip(plan, before, strict=True):
+            if one.masked:
+                pruner.set_mask(one.name, mask._bits)
+    if any(one.statistic == "gradients" and not one.reads_gradient for one in plan):
+        pruner.accumulate(model)
+    return pruner
 
 
 def _select(
@@ -62,33 +91,23 @@ def _select(
         return []
     if scope == "global":  # arrays need not be layers, so this ranks as the C++ `allocate` does
         rule = {"may_empty": True} | rule
-    pruner, model = _pruner_of(
+    model, recipe = _model_and_recipe(
         arrays,
         gradients if isinstance(gradients, Sequence) else [gradients] * len(arrays),
         {_BUDGETS[scope]: sparsity, **rule},
         _one_each(siblings, len(arrays), "siblings"),
     )
-    plan = plan_of(pruner)[: len(arrays)]
-    for what, given, add in (
-        ("inputs", inputs, pruner.accumulate_inputs),
-        ("outputs", outputs, pruner.accumulate_outputs),
-    ):
-        for one, batch in zip(plan, _one_each(given, len(arrays), what), strict=False):
-            if one.masked:
-                add(one.name, export(batch))
-    if masks is not None:
-        before = [masks] if isinstance(masks, Mask) else masks
-        if len(before) != len(arrays):
-            raise _native.Error(f"secateur: {len(arrays)} arrays have {len(before)} masks")
-        for one, mask in zip(plan, before, strict=True):
-            if one.masked:
-                pruner.set_mask(one.name, mask._bits)
-    if any(one.statistic == "gradients" and not one.reads_gradient for one in plan):
-        pruner.accumulate(model)
-    pruner.tighten(model, 1)
+    plan = [Planned(*fields) for fields in _native.plan_for(model, recipe)[: len(arrays)]]
+    masked = [one for one in plan if one.masked]
+    needs_batches = any(one.statistic != "nothing" and not one.reads_gradient for one in masked)
+    if masks is None and inputs is None and outputs is None and not needs_batches:
+        bits = _native.masks_for(model, recipe, (masked or plan)[0].name)
+    else:
+        pruner = _pruner_with(model, recipe, plan, inputs, outputs, masks)
+        pruner.tighten(model, 1)
+        bits = {one.owner: pruner.mask_of(one.name) for one in masked}
     found = [
-        Mask(pruner.mask_of(one.name)) if one.masked else Mask.from_bytes(b"", one.shape)
-        for one in plan
+        Mask(bits[one.owner]) if one.masked else Mask.from_bytes(b"", one.shape) for one in plan
     ]
     return found if isinstance(weights, Sequence) else found[0]
 
@@ -181,17 +200,14 @@ def fake_quantize(array: ArrayT, *, out: ArrayT | None = None, **grid: object) -
     """The array rounded to a grid, with scales from its own values. `grid` takes the keys of a
     recipe's `quantize`, such as `bits=4, per="group:128"`. `out` may be the array itself. The
     result carries no gradient."""
-    pruner, _ = _pruner_of([array], [None], {"quantize": grid})
+    values = export(array)
     result = empty_like(array) if out is None else out
-    _native.fake_quantize(pruner, "0", False, True, export(array), export(result), None)
+    _native.fake_quantize_array(recipe_of(grid), values, export(result))
     mark_written(result)
     return result
 
 
 def convert(array: Array, **grid: object) -> Quantized:
     """The codes of the values that `fake_quantize` gives."""
-    pruner, model = _pruner_of([array], [None], {"quantize": grid})
-    packed = convert_all(pruner, model)
-    if not packed:
-        raise _native.Error("secateur: an empty array has no range to convert by")
-    return packed["0"]
+    recipe = recipe_of(grid)
+    return quantized_from(_native.convert_array(recipe, export(array)), recipe)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._arrays import ArrayT, export, mark_written
+from ._recipes import to_json
 from ._reports import plan_of
 
 
@@ -49,15 +50,19 @@ class Quantized:
         return out
 
 
+def recipe_of(grid: object) -> str:
+    return to_json({"rules": [{"quantize": grid}]})
+
+
+def quantized_from(fields: tuple[Any, ...], recipe: str) -> Quantized:
+    shape, codes, params = fields
+    return Quantized(tuple(shape), np.frombuffer(codes, np.uint8), params_from(params), recipe)
+
+
 def convert_all(pruner: _native.Pruner, model: _native.Model) -> dict[str, Quantized]:
     rules = json.loads(pruner.recipe())["rules"]
     plan = {one.name: one for one in plan_of(pruner)}
     return {
-        name: Quantized(
-            plan[name].shape,
-            np.frombuffer(codes, np.uint8),
-            params_from(params),
-            json.dumps({"rules": [{"quantize": rules[plan[name].rule]["quantize"]}]}),
-        )
-        for name, (codes, params) in _native.convert(pruner, model).items()
+        name: quantized_from(fields, recipe_of(rules[plan[name].rule]["quantize"]))
+        for name, fields in _native.convert(pruner, model).items()
     }

@@ -40,6 +40,11 @@ round_report tighten_by(Executor& ex, pruner_state& state, const model& tensors,
   return call_pruner<round_report>("tighten", ex, state, tensors, fraction);
 }
 template <compiled_executor Executor>
+model_masks<space_of<Executor>> choose_masks(Executor& ex, const model& tensors,
+                                             const recipe& given) {
+  return call_pruner<model_masks<space_of<Executor>>>("choose_masks", ex, tensors, given);
+}
+template <compiled_executor Executor>
 void apply_state(Executor& ex, pruner_state& state, const model& tensors, bool only_gradients) {
   call_pruner("apply", ex, state, tensors, only_gradients);
 }
@@ -75,6 +80,13 @@ void rewind_state(Executor& ex, pruner_state& state, const model& tensors,
   call_pruner("rewind", ex, state, tensors, seed);
 }
 
+template <compiled_executor Executor>
+quant_params<space_of<Executor>> choose_weight_params(Executor& ex, const any_tensor& weight,
+                                                      const quantization& given, const unit& per,
+                                                      bool ignores_zeros) {
+  return call_pruner<quant_params<space_of<Executor>>>("choose_params", ex, weight, given, per,
+                                                       ignores_zeros);
+}
 template <compiled_executor Executor>
 void forward_weight(Executor& ex, pruner_state& state, std::string_view name,
                     const any_tensor& weight, const any_tensor& out, bool training) {

@@ -12,6 +12,7 @@ void offer_pruner(server& to) {
   to.offer("copy", copy_state<Executor>);
   to.offer("advance", detail::advance<Executor>);
   to.offer("tighten", tighten_by<Executor>);
+  to.offer("choose_masks", choose_masks<Executor>);
   to.offer("apply", apply_state<Executor>);
   to.offer("accumulate", accumulate_state<Executor>);
   to.offer("measure", measure_activations<Executor>);
@@ -19,6 +20,7 @@ void offer_pruner(server& to) {
   to.offer("accumulate_statistic", accumulate_statistic<Executor>);
   to.offer("set_origin", set_origin<Executor>);
   to.offer("rewind", rewind_state<Executor>);
+  to.offer("choose_params", choose_weight_params<Executor>);
   to.offer("forward", forward_weight<Executor>);
   to.offer("backward", backward_weight<Executor>);
   to.offer("convert", convert_weights<Executor>);

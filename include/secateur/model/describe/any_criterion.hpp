@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -47,9 +48,23 @@ class any_criterion {
   }
   any_criterion(const char* name) : any_criterion(std::string_view(name)) {}
 
+  /// Every name that the constructor takes.
+  [[nodiscard]] static constexpr auto built_in_names() {
+    std::array<std::string_view, std::size(detail::built_in_criteria::declared)> names;
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      names[i] = detail::built_in_criteria::declared[i].name;
+    }
+    return names;
+  }
+
   [[nodiscard]] const std::string& name() const { return name_; }
   /// What it reads, and where it can be used.
   [[nodiscard]] const criterion_traits& traits() const { return traits_; }
+  /// Whether it ranks only by batches that a pruner has accumulated.
+  [[nodiscard]] bool needs_batches() const {
+    return traits_.statistic != statistic_of::nothing &&
+           !(traits_.statistic == statistic_of::gradients && traits_.reads_gradient);
+  }
   /// Whether it is either of the built-in forms of Taylor's.
   [[nodiscard]] bool is_taylor() const {
     return name_ == detail::by_taylor::name || name_ == detail::by_taylor_square_of_sum::name;

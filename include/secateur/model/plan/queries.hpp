@@ -12,16 +12,6 @@
 
 namespace SECATEUR_NAMESPACE {
 
-/// One unit for each output of the layer, wherever its kind, axes and groups put them.
-[[nodiscard]] inline unit output_unit(const tensor_plan& layer) {
-  return detail::outputs_of(layer);
-}
-
-/// What shares a scale when the layer is quantized so.
-[[nodiscard]] inline unit scale_unit(const quantization& given, const tensor_plan& layer) {
-  return detail::scales_of(given, layer);
-}
-
 /// Whether the rule's units, rows, pattern or scales go by a layer's inputs and outputs, so that a
 /// wrong guess at its kind would change the result.
 [[nodiscard]] inline bool depends_on_axes(const rule& given) {
@@ -57,7 +47,7 @@ struct rule_match {
     const auto lies_on_outputs = [&] {
       const tensor_plan& selected = all[assigned.selected_as[one.owner]];
       return tiling(one.shape, detail::lay_over(by, selected)) ==
-             tiling(one.shape, output_unit(one));
+             tiling(one.shape, detail::outputs_of(one));
     };
     found[t] = rule_match{*one.rule, detail::is_ranked(given, one) &&
                                          (one.shape.rank() == 1 || detail::is_by_channels(by)) &&

@@ -78,6 +78,10 @@ inline const model_tensor& counterpart(const plan& planned, const model& tensors
 
 inline bool is_worked_on(const tensor_plan& tensor) { return tensor.pruned_in || tensor.scaled_in; }
 
+inline any_observer_policy weight_observer(const quantization& given) {
+  return given.observer.value_or(min_max{false});
+}
+
 inline namespace SECATEUR_BASELINE {
 
 template <class Executor>
@@ -104,8 +108,8 @@ tensor_states<space_of<Executor>> new_quantizers(Executor& ex, const plan& plann
     const rule& own = planned.rule_of(t);
     about_tensor(tensor.name, [&] {
       if (tensor.owner == t && tensor.scaled_in && own.quantize) {
-        states[t].weights.emplace(ex, own.quantize->observer.value_or(min_max{false}),
-                                  own.quantize->grid, *tensor.scaled_in, tensor.shape);
+        states[t].weights.emplace(ex, weight_observer(*own.quantize), own.quantize->grid,
+                                  *tensor.scaled_in, tensor.shape);
       }
       if (const auto& stream = own.quantize_activations) {
         states[t].activations.emplace(ex, stream->observer.value_or(moving_average{}), stream->grid,
@@ -161,14 +165,13 @@ void require_fitting(Executor& ex, const plan& planned, const model& tensors) {
   }
 }
 
-template <class Executor>
-pruner_state new_state(Executor& ex, const model& tensors, const recipe& given) {
-  const auto planned = std::make_shared<const plan>(given, describe(tensors));
-  require_fitting(ex, *planned, tensors);
-  auto states = new_quantizers(ex, *planned);
+/// Gives a mask to each tensor that the plan prunes. `how` goes to its constructor.
+template <class Executor, class... How>
+void add_masks(Executor& ex, const plan& planned, const model& tensors,
+               tensor_states<space_of<Executor>>& states, How... how) {
   std::map<const std::byte*, const std::string*> starts;
   for (std::size_t t = 0; t < states.size(); ++t) {
-    const tensor_plan& tensor = planned->tensors[t];
+    const tensor_plan& tensor = planned.tensors[t];
     if (tensor.owner != t || !tensor.pruned_in) {
       continue;
     }
@@ -178,8 +181,16 @@ pruner_state new_state(Executor& ex, const model& tensors, const recipe& given) 
       fail(named(tensor.name), " and ", named(*other->second),
            " are different views of one memory, so their masks would clash; exclude one");
     }
-    states[t].bits.emplace(ex, tensor.local_shape);
+    states[t].bits.emplace(ex, tensor.local_shape, how...);
   }
+}
+
+template <class Executor>
+pruner_state new_state(Executor& ex, const model& tensors, const recipe& given) {
+  const auto planned = std::make_shared<const plan>(given, describe(tensors));
+  require_fitting(ex, *planned, tensors);
+  auto states = new_quantizers(ex, *planned);
+  add_masks(ex, *planned, tensors, states);
   return {planned, std::move(states), ex.space(), 0, nullptr};
 }
 

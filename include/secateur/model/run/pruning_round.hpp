@@ -19,13 +19,14 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// One round. Every pool chooses its units into scratch, and only then do the masks change.
+/// One round. Every pool chooses its units into scratch, and only then do the masks change. Masks
+/// that it is to `replace` hold nothing to lose, so single elements are chosen straight into them.
 template <class Executor, class Space = space_of<Executor>>
 class pruning_round {
  public:
   /// `share_now(target)` says how far each share has come.
   pruning_round(Executor& ex, lockstep& ranks, pruner_state& state, const model& tensors,
-                std::function<double(double)> share_now)
+                std::function<double(double)> share_now, selection_mode mode)
       : ex_(ex),
         ranks_(ranks),
         plan_(*state.plan),
@@ -33,6 +34,7 @@ class pruning_round {
         inputs_(ex, plan_, tensors, ranks),
         needs_sums_(ranks.size() > 1 && !state.among.averaged_gradients),
         share_now_(std::move(share_now)),
+        mode_(mode),
         scratch_(ex),
         bits_(states_.size()),
         pruned_(states_.size()) {}
@@ -51,9 +53,11 @@ class pruning_round {
       require_informed_choices(inputs_, states_, bits_);
       share_choices();
     } while (!meet_with_none_empty());
-    ops::spread_units(
-        ex_, std::ssize(masked_), [&](std::int64_t i) { return pair(i, bits_[masked_[i]].result); },
-        true);
+    const auto choice = [&](std::int64_t i) {
+      const std::uint64_t* const words = bits_[masked_[i]].result;
+      return pair(i, words != mask_of(masked_[i]).words() ? words : nullptr);
+    };
+    ops::spread_units(ex_, std::ssize(masked_), choice, mode_ == selection_mode::tighten);
     for (const std::size_t t : masked_) {
       if (!plan_.traits(t).outlasts_rounds) {
         states_[t].statistic.reset();
@@ -79,7 +83,7 @@ class pruning_round {
     for (std::size_t t = 0; t < states_.size(); ++t) {
       if (states_[t].bits) {
         masked_.push_back(t);
-        words += staged_words(plan_.local_units(t), selection_mode::tighten);
+        words += staged_words(plan_.local_units(t), mode_);
       }
     }
     auto* staged = scratch_.template take<std::uint64_t>(words);
@@ -87,13 +91,17 @@ class pruning_round {
       const tiling units = plan_.local_units(t);
       selection_bits& own = bits_[t];
       own = selection_bits{units.shape().size(), units.grid().size(), nullptr, nullptr, staged};
-      pruned_[t] = secateur::count_pruned(ex_, mask_of(t));
+      if (mode_ == selection_mode::tighten) {
+        pruned_[t] = secateur::count_pruned(ex_, mask_of(t));
+      } else if (units.is_by_elements()) {
+        own.result = mask_of(t).words();
+      }
       if (pruned_[t] > 0) {  // or else the keys can be read where they lie
         own.kept_elements = mask_of(t).words();
         own.kept_units =
             units.is_by_elements() ? own.kept_elements : staged + word_count(own.units);
       }
-      staged += staged_words(units, selection_mode::tighten);
+      staged += staged_words(units, mode_);
     }
     const auto own_units = [&](std::size_t t) {
       return bits_[t].kept_units != bits_[t].kept_elements ? bits_[t].kept_units : nullptr;
@@ -367,6 +375,7 @@ class pruning_round {
   criterion_inputs<Executor> inputs_;
   bool needs_sums_;
   std::function<double(double)> share_now_;
+  selection_mode mode_;
   typename ops::scratch scratch_;
   std::vector<std::size_t> masked_;
   bool may_defer_ = true;

@@ -5,12 +5,31 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <variant>
 
+#include "secateur/mask/convert.hpp"
 #include "secateur/model/run/pruner_state.hpp"
 
 // The weights that quantization-aware training computes with, and their codes.
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
+
+/// What a QAT state's `params_for` gives before it has observed anything.
+template <class Executor>
+quant_params<space_of<Executor>> choose_weight_params(Executor& ex, const any_tensor& weight,
+                                                      const quantization& given, const unit& per,
+                                                      bool ignores_zeros) {
+  using space = space_of<Executor>;
+  const any_view<space> values = weight.view(ex.space());
+  const auto choose = [&]<class Policy>(const Policy& policy) {
+    if (!ignores_zeros || range_policy<Policy>) {  // a range holds zero anyway
+      return secateur::choose_params(ex, values, given.grid, per, policy);
+    }
+    const mask<space> kept = secateur::to_mask(ex, values);
+    return secateur::choose_params(ex, masked<space>{values, kept}, given.grid, per, policy);
+  };
+  return std::visit(choose, weight_observer(given));
+}
 
 /// Calls `use(its QAT state or null, the weight under its mask)`.
 template <class Executor, class User, class Space = space_of<Executor>>

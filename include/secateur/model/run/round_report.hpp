@@ -2,10 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
-#include "secateur/core/config.hpp"
+#include "secateur/mask/mask.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
@@ -27,6 +28,14 @@ struct round_report {
   /// Of the tensors that have a budget. A shared weight counts once.
   std::int64_t weights = 0;
   std::int64_t pruned = 0;
+};
+
+/// What `masks_for` gives.
+template <memory_space Space = host>
+struct model_masks {
+  /// One for each tensor that the plan prunes. A shared weight has it under its first name.
+  std::map<std::string, mask<Space>> masks = {};
+  round_report report = {};
 };
 
 }  // namespace SECATEUR_NAMESPACE

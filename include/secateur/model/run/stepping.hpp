@@ -3,7 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "secateur/model/run/masking.hpp"
 #include "secateur/model/run/pruning_round.hpp"
@@ -33,7 +36,8 @@ round_report tighten_state(Executor& ex, pruner_state& state, const model& tenso
     }
     mix_in(hash, +location(ex.space()).is_host(), share_now(0.5));
     ranks.expect_same(hash, "step, types of weights, accumulated gradients or kind of device");
-    report = pruning_round<Executor>(ex, ranks, state, tensors, share_now).run();
+    report = pruning_round<Executor>(ex, ranks, state, tensors, share_now, selection_mode::tighten)
+                 .run();
     if (targets) {
       targets->run(states_on(ex, state));
     }
@@ -46,6 +50,39 @@ round_report tighten_state(Executor& ex, pruner_state& state, const model& tenso
 template <class Executor>
 round_report tighten_by(Executor& ex, pruner_state& state, const model& tensors, double fraction) {
   return tighten_state(ex, state, tensors, [=](double all) { return fraction * all; }, false);
+}
+
+/// A round to every target, with a state that has only masks and lasts no longer.
+template <class Executor>
+model_masks<space_of<Executor>> choose_masks(Executor& ex, const model& tensors,
+                                             const recipe& given) {
+  const auto planned = std::make_shared<const plan>(given, describe(tensors));
+  const std::vector<tensor_plan>& all = planned->tensors;
+  for (std::size_t t = 0; t < all.size(); ++t) {
+    if (all[t].shard) {
+      fail(named(all[t].name), " is a shard, which takes a pruner");
+    }
+    if (const any_criterion& by = planned->rule_of(t).by; all[t].pruned_in && by.needs_batches()) {
+      fail(named(all[t].name), " is ranked by ", by.name(), ", which needs batches of its ",
+           by.traits().statistic, " and so takes a pruner");
+    }
+  }
+  pruner_state state{planned, tensor_states<space_of<Executor>>(all.size()), ex.space(), 0,
+                     nullptr};
+  auto& states = states_on(ex, state);
+  add_masks(ex, *planned, tensors, states, uninitialized{});
+  model_masks<space_of<Executor>> result;
+  lockstep(state.among.ranks, digit_query::most_digits).run([&](lockstep& ranks) {
+    result.report =
+        pruning_round<Executor>(ex, ranks, state, tensors, std::identity{}, selection_mode::replace)
+            .run();
+  });
+  for (std::size_t t = 0; t < all.size(); ++t) {
+    if (auto& bits = states[t].bits) {
+      result.masks.emplace(all[t].name, std::move(*bits));
+    }
+  }
+  return result;
 }
 
 /// Moves to a later step, prunes if a round falls on it, and applies the masks.
