@@ -30,7 +30,9 @@ TEST_CASE("--device cuda writes the files that the CPU writes") {
         "prune in out --sparsity 0.7 --scope global", "prune in out --sparsity 0.3 --scope row",
         "prune in out --pattern 2:4", "prune in out --sparsity 0.5 --by l1",
         "prune in out --sparsity 0.5 --by l2 --axis 1", "prune in out --sparsity 0.5 --by fpgm",
-        "prune in out --sparsity 0.5 --by taylor --grads grads", "quantize in out --bits 8",
+        "prune in out --sparsity 0.5 --by taylor --grads grads",
+        "prune in out --sparsity 0.5 --by lamp --scope global",
+        "prune in out --sparsity 0.5 --by random --seed 3", "quantize in out --bits 8",
         "quantize in out --bits 4 --per group:8 --observer mse --asymmetric",
         "quantize in out --bits 4 --per tensor --observer entropy",
         "quantize in out --format nvfp4 --observer percentile"}) {

@@ -12,8 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "secateur/io/detail/files/spool_file.hpp"
-#include "secateur/io/detail/model_folder/layout.hpp"
+#include "secateur/io/detail/model_folder/rewritten_file.hpp"
 #include "secateur/io/detail/model_folder/target.hpp"
 #include "secateur/io/detail/packed/record.hpp"
 
@@ -176,17 +175,10 @@ class model_writer {
   }
 
  private:
-  /// Bytes in the spool.
-  struct run {
-    std::uint64_t offset = 0;
-    std::uint64_t count = 0;
-  };
-  /// A new tensor, whose bytes come from `make` or else from the spool.
-  struct piece {
-    stored_tensor tensor;
-    std::vector<run> runs = {};
-    std::function<std::vector<std::byte>()> make = {};
-  };
+  using run = detail::spooled_run;
+  using piece = detail::new_tensor;
+  using shard = detail::rewritten_file;
+
   /// A tensor of the source, and what becomes of it.
   struct place {
     const stored_tensor* old = nullptr;
@@ -195,20 +187,6 @@ class model_writer {
     std::uint64_t done = 0;
     bool is_replaced = false;
     std::vector<piece> pieces = {};
-  };
-  struct shard {
-    const safetensors_file* old = nullptr;
-    file_batch::file* out = nullptr;  ///< Null in a dry run.
-    metadata text = {};
-    bool is_changed = false;
-
-    /// Returns where the bytes end.
-    std::uint64_t write(std::uint64_t offset, std::span<const std::byte> bytes) const {
-      if (out != nullptr) {
-        out->write(offset, bytes);
-      }
-      return offset + bytes.size();
-    }
   };
 
   void list_tensors(std::size_t number) {
@@ -344,7 +322,7 @@ class model_writer {
     bool any = false;
     for (std::size_t i = 0; i < shards_.size(); ++i) {
       const shard& one = shards_[i];
-      file_bytes_ += one.is_changed ? write_anew(one, held[i], fresh, on_tensor)
+      file_bytes_ += one.is_changed ? one.write_anew(held[i], fresh, spool_.get(), on_tensor)
                                     : one.write(0, one.old->bytes());
       names.push_back(detail::model_target::shard_name(*source_, *one.old).generic_string());
       any = any || one.is_changed;
@@ -357,39 +335,6 @@ class model_writer {
           detail::new_index(detail::mapped_file(source_->entry()).text(), homes, names, total);
       batch_->add(target_.entry(), std::as_bytes(std::span(index)));
     }
-  }
-
-  /// Returns the size of the file.
-  std::uint64_t write_anew(const shard& one, const std::vector<const stored_tensor*>& held,
-                           const std::map<std::string_view, const piece*>& fresh,
-                           const std::function<void(std::string_view)>& on_tensor) const {
-    std::vector<stored_tensor> tensors;
-    tensors.reserve(held.size());
-    for (const stored_tensor* tensor : held) {
-      tensors.push_back(*tensor);
-    }
-    const std::string header = detail::new_header(*one.old, tensors, one.text);
-    std::uint64_t offset = one.write(0, std::as_bytes(std::span(header)));
-    const auto take = [&](std::span<const std::byte> bytes) { offset = one.write(offset, bytes); };
-    for (const stored_tensor& tensor : tensors) {
-      const std::uint64_t end = offset + detail::data_bytes_of(tensor);
-      if (const auto found = fresh.find(tensor.name); found == fresh.end()) {
-        take(tensor.bytes);
-      } else if (found->second->make) {
-        const std::vector<std::byte> bytes = found->second->make();
-        detail::raise_if(detail::check_stored_size(tensor, bytes.size(), one.old->path().string()));
-        take(bytes);
-      } else if (spool_) {
-        for (const run& part : found->second->runs) {
-          spool_->read(part.offset, part.count, take);
-        }
-      }
-      offset = end;
-      if (on_tensor) {
-        on_tensor(tensor.name);
-      }
-    }
-    return offset;
   }
 
   file_batch* batch_;  ///< Null in a dry run.
