@@ -8,7 +8,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_FLAGS_DEBUG MATCHES -fsani
 endif()
 
 file(GLOB kernel_parts ${PROJECT_SOURCE_DIR}/include/secateur/compiled/src/*.c*)
-list(FILTER kernel_parts EXCLUDE REGEX "_pruner[.]")
+list(FILTER kernel_parts INCLUDE REGEX "_(pruning|quantization)[.]")
 set(host_kernel_parts ${kernel_parts})
 list(FILTER host_kernel_parts INCLUDE REGEX "[.]cpp$")
 set_source_files_properties(${host_kernel_parts} TARGET_DIRECTORY secateur_compiled

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include <secateur/cpu/executor.hpp>
+#include <secateur/cpu/threads/usable_cores.hpp>
 
 #include "support/files.hpp"
 

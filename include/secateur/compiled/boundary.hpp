@@ -35,7 +35,7 @@ struct request {
 using part = bool(const request& call, std::exception_ptr& thrown, std::string& message) noexcept;
 
 #pragma GCC visibility push(default)
-part cpu_pruning, cpu_quantization, cpu_pruner;
+part cpu_threads, cpu_pruning, cpu_quantization, cpu_pruner;
 part gpu_pruning, gpu_quantization, gpu_pruner;
 #pragma GCC visibility pop
 
@@ -56,20 +56,15 @@ concept compiled_executor = std::is_same_v<Executor, cpu>
 #endif
     ;
 
-enum class library_part : std::uint8_t { pruning, quantization, pruner };
+enum class library_part : std::uint8_t { threads, pruning, quantization, pruner };
 
+/// A constant, so that a program links only the parts that it calls.
 template <class Executor, library_part Part>
-constexpr secateur_compiled::part& entrance() {
-  namespace to = secateur_compiled;
-  if constexpr (std::is_same_v<Executor, cpu>) {
-    return Part == library_part::pruning        ? to::cpu_pruning
-           : Part == library_part::quantization ? to::cpu_quantization
-                                                : to::cpu_pruner;
-  } else {
-    return Part == library_part::pruning        ? to::gpu_pruning
-           : Part == library_part::quantization ? to::gpu_quantization
-                                                : to::gpu_pruner;
-  }
+consteval secateur_compiled::part* entrance() {
+  using namespace secateur_compiled;
+  part* const on_cpu[] = {cpu_threads, cpu_pruning, cpu_quantization, cpu_pruner};
+  part* const on_gpu[] = {nullptr, gpu_pruning, gpu_quantization, gpu_pruner};
+  return (std::is_same_v<Executor, cpu> ? on_cpu : on_gpu)[static_cast<std::size_t>(Part)];
 }
 
 /// A function of the library: its name, and which instantiation if it has several.
@@ -93,7 +88,7 @@ struct function_name {
   std::uint64_t hash = 0xcbf29ce484222325;
 };
 
-[[gnu::noinline]] inline void send(secateur_compiled::part& to,
+[[gnu::noinline]] inline void send(secateur_compiled::part* to,
                                    const secateur_compiled::request& call) {
   std::exception_ptr thrown;
   std::string message;

@@ -13,6 +13,12 @@
 #include "secateur/cpu/instruction_set.hpp"
 #include "secateur/cpu/threads/thread_pool.hpp"
 
+#ifdef SECATEUR_COMPILED
+#include "secateur/compiled/boundary.hpp"
+#else
+#include "secateur/cpu/threads/usable_cores.hpp"
+#endif
+
 namespace SECATEUR_NAMESPACE {
 
 struct cpu_options {
@@ -45,6 +51,9 @@ struct cpu_tuning {
 
 struct cpu_access;
 
+template <class Cpu>
+void start_executor(Cpu& ex, cpu_options& options);
+
 struct cpu_state {
   explicit cpu_state(cpu_options given)
       : options(std::move(given)),
@@ -58,6 +67,27 @@ struct cpu_state {
   thread_pool pool;
 };
 
+#ifndef SECATEUR_COMPILED
+template <class Cpu>
+void start_executor(Cpu& ex, cpu_options& options) {
+  if (options.threads < 0 || options.threads > Cpu::max_threads) {
+    fail("cpu: threads is ", options.threads, " but must be in [0, ", Cpu::max_threads, "]");
+  }
+  if (!is_supported(options.instructions)) {
+    fail("cpu: this machine cannot run ", options.instructions, " kernels; its best is ",
+         best_instruction_set());
+  }
+  if (options.threads == 0) {
+    options.threads = std::min(default_threads(), +Cpu::max_threads);
+  }
+  ex.state_ = std::make_unique<cpu_state>(std::move(options));
+  if (!ex.state_->options.pool && ex.threads() > 1) {
+    const process_cores cores;
+    ex.state_->pool.start(ex.threads() - 1, [&](std::thread& helper) { cores.release(helper); });
+  }
+}
+#endif
+
 }  // namespace detail
 
 /// Runs calls on host memory, and owns the threads and scratch that they reuse. Calls return when
@@ -69,20 +99,12 @@ class cpu {
 
   cpu() : cpu(cpu_options{}) {}
   explicit cpu(cpu_options options) {
-    if (options.threads < 0 || options.threads > max_threads) {
-      detail::fail("cpu: threads is ", options.threads, " but must be in [0, ", max_threads, "]");
-    }
-    if (!is_supported(options.instructions)) {
-      detail::fail("cpu: this machine cannot run ", options.instructions, " kernels; its best is ",
-                   best_instruction_set());
-    }
-    if (options.threads == 0) {
-      options.threads = std::min(detail::default_threads(), +max_threads);
-    }
-    state_ = std::make_unique<detail::cpu_state>(std::move(options));
-    if (!state_->options.pool) {
-      state_->pool.start(threads() - 1);
-    }
+#ifdef SECATEUR_COMPILED
+    detail::across<detail::library_part::threads, void(cpu&, cpu_options&)>::call("start", *this,
+                                                                                  options);
+#else
+    detail::start_executor(*this, options);
+#endif
   }
 
   [[nodiscard]] int threads() const { return state_->options.threads; }
@@ -99,6 +121,8 @@ class cpu {
 
  private:
   friend struct detail::cpu_access;
+  template <class Cpu>
+  friend void detail::start_executor(Cpu& ex, cpu_options& options);
 
   std::unique_ptr<detail::cpu_state> state_;
 };

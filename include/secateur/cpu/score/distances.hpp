@@ -80,9 +80,10 @@ SECATEUR_INLINE void add_squares(const Real* a, std::int64_t a_rows, const Real*
 }
 
 /// The surviving filters, in panels.
+template <class Space>
 class filter_panels {
  public:
-  filter_panels(instruction_set set, const distance_field<host>& field, bit_reader kept,
+  filter_panels(instruction_set set, const distance_field<Space>& field, bit_reader kept,
                 const std::int64_t* filters, std::int64_t count)
       : set_(set), field_(field), kept_(kept), filters_(filters), count_(count) {}
 
@@ -166,15 +167,16 @@ class filter_panels {
   }
 
   instruction_set set_;
-  const distance_field<host>& field_;
+  const distance_field<Space>& field_;
   bit_reader kept_;
   const std::int64_t* filters_;
   std::int64_t count_;
 };
 
 /// The score of every channel; 0 for those that are pruned already.
-inline void sum_distances(cpu& ex, const distance_field<host>& field, bit_reader kept_elements,
-                          bit_reader kept_channels, double* out) {
+template <class Space>
+void sum_distances(cpu& ex, const distance_field<Space>& field, bit_reader kept_elements,
+                   bit_reader kept_channels, double* out) {
   const std::int64_t channels = field.channels.extent;
   scratch_scope scratch(ex);
   auto* const filters = scratch.take<std::int64_t>(channels);
@@ -188,10 +190,11 @@ inline void sum_distances(cpu& ex, const distance_field<host>& field, bit_reader
   std::fill_n(out, channels, 0.0);
   std::fill_n(mirrored, channels, 0.0);
 
-  const filter_panels panels(ex.instructions(), field, kept_elements, filters, count);
+  constexpr std::int64_t room = filter_panels<Space>::workspace_bytes;
+  const filter_panels<Space> panels(ex.instructions(), field, kept_elements, filters, count);
   const std::int64_t panel_count = ceil_div(count, panel_rows);
   work_split work(ex, panel_count, panel_rows * panel_rows * panels.length() / 8);
-  auto* const workspaces = scratch.take<std::byte>(work.workers * filter_panels::workspace_bytes);
+  auto* const workspaces = scratch.take<std::byte>(work.workers * room);
   // Within a round every panel is first of one pair and second of one, so no two tasks share a sum
   // and each sum grows in the same order whatever the threads do.
   for (std::int64_t gap = 0; 2 * gap <= panel_count; ++gap) {
@@ -199,8 +202,8 @@ inline void sum_distances(cpu& ex, const distance_field<host>& field, bit_reader
     parallel_for(ex, work, [&](int worker, std::int64_t p, std::int64_t last) {
       for (; p < last; ++p) {
         const std::int64_t q = (p + gap) % panel_count;
-        panels.add_distances(p, q, workspaces + worker * filter_panels::workspace_bytes,
-                             out + p * panel_rows, mirrored + q * panel_rows);
+        panels.add_distances(p, q, workspaces + worker * room, out + p * panel_rows,
+                             mirrored + q * panel_rows);
       }
     });
   }

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "secateur/cpu/threads/usable_cores.hpp"
+#include "secateur/core/config.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
@@ -49,14 +49,12 @@ class thread_pool {
   }
 
   /// Not in the constructor, so that the destructor joins the others if one thread fails to start.
-  void start(int helpers) {
-    if (helpers == 0) {
-      return;
-    }
-    const process_cores cores;
+  /// `started(thread)` is called with each.
+  template <class Started>
+  void start(int helpers, const Started& started) {
     helpers_.reserve(static_cast<std::size_t>(helpers));
     for (int i = 0; i < helpers; ++i) {
-      cores.release(helpers_.emplace_back([this] {
+      started(helpers_.emplace_back([this] {
         while (await_work()) {
           work();
         }
