@@ -127,7 +127,6 @@ def print_whole_program(found: dict[str, float]) -> None:
             f"Pruning it with --scope {scope}: {seconds:.2f} s, or {seconds / found['copy_s']:.2f} "
             f"copies (target 2), in {peak / 1e6:.0f} MB of private memory."
         )
-    print(f"Compiling one level mask at -O2: {found['compile_s']:.1f} s (target 6).")
 
 
 def main() -> None:

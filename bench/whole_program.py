@@ -1,4 +1,4 @@
-"""Measures the command on a 1 GB checkpoint, and the time to compile one call.
+"""Measures the command on a 1 GB checkpoint.
 
 Prints JSON. The arguments are the secateur command and a folder on the disk to measure.
 """
@@ -15,14 +15,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-ROOT = Path(__file__).resolve().parent.parent
 Command = list[str | Path]
-ONE_MASK = """#include <secateur/secateur.hpp>
-namespace sec = secateur;
-sec::mask<> prune(sec::cpu& ex, sec::tensor_view<float> w) {
-  return sec::allocate(ex, sec::level{w}, sec::sparsity{0.5});
-}
-"""
 
 
 def seconds(command: Command) -> float:
@@ -69,17 +62,9 @@ def measure_checkpoint(secateur: str, folder: Path) -> dict[str, float]:
     }
 
 
-def compile_seconds(folder: Path) -> float:
-    source = folder / "one.cpp"
-    source.write_text(ONE_MASK)
-    command: Command = ["g++", "-std=c++20", "-O2", "-I", ROOT / "include", "-c", source]
-    return statistics.median(seconds([*command, "-o", folder / "one.o"]) for _ in range(5))
-
-
 def main() -> None:
     with tempfile.TemporaryDirectory(dir=sys.argv[2]) as name:
-        results = measure_checkpoint(sys.argv[1], Path(name))
-        json.dump({**results, "compile_s": compile_seconds(Path(name))}, sys.stdout)
+        json.dump(measure_checkpoint(sys.argv[1], Path(name)), sys.stdout)
 
 
 if __name__ == "__main__":

@@ -104,6 +104,9 @@ struct function_name {
 /// `call` runs the library's function of that name and signature.
 template <library_part Part, class Signature>
 struct across;
+/// nvcc turns `decltype(function)` into a reference.
+template <library_part Part, class Signature>
+struct across<Part, Signature&> : across<Part, Signature> {};
 
 template <library_part Part, class Result, class Executor, class... Parameters>
 struct across<Part, Result(Executor&, Parameters...)> {
