@@ -3,6 +3,8 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cores=$(getconf _NPROCESSORS_ONLN)
+# Compilers touch gigabytes, and with huge pages spend less time in page faults.
+huge_pages=glibc.malloc.hugetlb=1
 
 has_header() {
   local prefixes=${CMAKE_PREFIX_PATH:-/usr}
@@ -61,7 +63,7 @@ build() {
   [ -z "${CI:-}" ] || strict=ON
   cmake -S "$root" --preset "$preset" --log-level=WARNING \
     -DCMAKE_COMPILE_WARNING_AS_ERROR=$strict >/dev/null
-  cmake --build "$root/build/$preset" --parallel "$cores" ${1:+--target "$@"}
+  GLIBC_TUNABLES=$huge_pages cmake --build "$root/build/$preset" --parallel "$cores" ${1:+--target "$@"}
 }
 
 # Takes a folder, and the arguments of `micromamba create` for what it should hold.

@@ -28,8 +28,11 @@ function(find_cases variable)
   set(${variable} ${found} PARENT_SCOPE)
 endfunction()
 
+# What plain tests/run builds. Tests that need more are labelled slow.
+add_custom_target(suites)
 function(add_suite name)
   add_executable(${name} ${ARGN})
+  add_dependencies(suites ${name})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
@@ -79,6 +82,7 @@ if(TARGET secateur_cli)
   add_subdirectory(../examples/engine engine)
   add_test(NAME engine COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/engine/check.py
     $<TARGET_FILE:engine> $<TARGET_FILE:secateur_cli>)
+  set_tests_properties(own_criterion engine PROPERTIES LABELS slow)
 endif()
 
 # tests/peers loads this from Python.
@@ -89,19 +93,19 @@ add_executable(no_exceptions build/no_exceptions.cpp)
 target_link_libraries(no_exceptions PRIVATE secateur::secateur)
 target_compile_options(no_exceptions PRIVATE -fno-exceptions -fno-rtti)
 add_test(NAME no_exceptions COMMAND no_exceptions)
-set_tests_properties(no_exceptions PROPERTIES
+set_tests_properties(no_exceptions PROPERTIES LABELS slow
   PASS_REGULAR_EXPRESSION "handled secateur: prune_count.4.: the tensor has only 3 units")
 
 # For clang-tidy. tests/build/consumers builds it as a user would.
 add_subdirectory(../examples/benchmark_kernel benchmark_kernel EXCLUDE_FROM_ALL)
 
-# Those labelled slow start compilers of their own, and are for tests/run all.
 if(NOT CMAKE_CROSSCOMPILING)
   foreach(script consumers docs errors first_users headers reference)
     add_test(NAME ${script} COMMAND
       ${CMAKE_CURRENT_SOURCE_DIR}/build/${script} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
   endforeach()
-  set_tests_properties(consumers docs errors PROPERTIES LABELS slow)
+  set_tests_properties(first_users headers reference PROPERTIES LABELS scripts)
+  set_tests_properties(consumers docs errors PROPERTIES LABELS "scripts;slow")
 endif()
 
 option(SECATEUR_EMULATE_GPU "Run the GPU's tests on an emulator (needs -fsanitize=address)" OFF)
