@@ -6,6 +6,8 @@
 #include <secateur/secateur.hpp>
 #if CASE <= 3
 #include <secateur/gpu.cuh>
+#elif CASE >= 15
+#include <secateur/model.hpp>
 #endif
 
 namespace sec = secateur;
@@ -70,4 +72,14 @@ struct only_bins {
 void use(sec::cpu& ex, weight w) { sec::observer{ex, only_bins{}, sec::int_grid{}}.update(ex, w); }
 #elif CASE == 14  // an observer's policy needs
 auto use(sec::cpu& ex) { return sec::observer{ex, 99.9, sec::int_grid{}}.params(ex); }
+#elif CASE == 15  // a definition needs a const operator()
+auto use() {
+  return sec::make_criterion<sec::cpu>("own", [](const auto& in) { return in.unit; });
+}
+#elif CASE == 16  // needs a const measure()
+struct unmeasured {
+  static constexpr sec::criterion_traits traits{.statistic = sec::statistic_of::gradients};
+  auto operator()(const sec::criterion_input<>& in) const { return sec::level{in.weight}; }
+};
+auto use() { return sec::make_criterion<sec::cpu>("own", unmeasured{}); }
 #endif

@@ -7,6 +7,7 @@
 
 #include "secateur/compiled/built_in.hpp"
 #include "secateur/core/executor.hpp"
+#include "secateur/core/range.hpp"
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 
