@@ -68,8 +68,10 @@ std::uint64_t digest_of_output(const folder& here, std::uint64_t hash) {
   }
   std::sort(names.begin(), names.end());
   for (const std::string& name : names) {
-    for (const char byte : name + here.read("out/" + name)) {
-      hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3U;
+    for (const std::string& text : {name, here.read("out/" + name)}) {
+      for (const char byte : text) {
+        hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3U;
+      }
     }
   }
   return hash;
@@ -97,11 +99,11 @@ void check_fixed_runs(std::initializer_list<fixed_run> runs) {
         {"names": "*.conv.weight", "by": "taylor", "unit": "block:2x4", "sparsity": 0.3}],
         "couplings": [{"names": ["model.[ud]*_proj.weight", "model.norm.weight"]}]})");
     const std::string scales = R"("scale_dtype": ")" + here.read("scales") + '"';
-    here.write("schemes", R"({"rules": [
-        {"names": "*.up_proj.weight", "quantize": {"bits": 4, "per": "group:16", )" +
-                              scales + R"(}},
-        {"names": "*.down_proj.weight", "quantize": {"bits": 8, )" +
-                              scales + "}}]}");
+    std::string schemes = R"({"rules": [
+        {"names": "*.up_proj.weight", "quantize": {"bits": 4, "per": "group:16", )";
+    schemes.append(scales).append(R"(}},
+        {"names": "*.down_proj.weight", "quantize": {"bits": 8, )");
+    here.write("schemes", schemes.append(scales).append("}}]}"));
   }
   for (const fixed_run& run : runs) {
     std::uint64_t digest = 0xcbf29ce484222325U;

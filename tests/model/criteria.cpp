@@ -128,7 +128,7 @@ TEST_CASE("apoz and mean_activation compare layers by means, however many values
           values[i] = static_cast<double>(std::max<std::int64_t>(source.between(-9, 9), 0));
           scores[(length == 1 ? 6 : 0) + i / length % 6] +=
               (by == "apoz" ? std::min(values[i], 1.0) : values[i]) *
-              static_cast<double>(7 / length);
+              (7.0 / static_cast<double>(length));
         }
         const tensor batch(values, length == 1 ? extents{rows, 6} : extents{rows, 6, length});
         pruning.accumulate_outputs(ex, length == 1 ? "fc" : "conv", batch.view());

@@ -104,7 +104,7 @@ TEST_CASE("shards along any axis give the masks of one process under the other c
       alone.accumulate(ex, net.model);
       part.accumulate(ex, own.model);
       for (int rank = 0; rank < ranks.size() && i >= 10; ++rank) {
-        const tensor outputs = make({2 * rank, 8});
+        const tensor outputs = make({std::int64_t{2} * rank, 8});
         alone.accumulate_outputs(ex, "w", outputs.view());
         if (rank == ranks.rank()) {
           part.accumulate_outputs(ex, "w", outputs.view());

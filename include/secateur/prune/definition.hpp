@@ -157,13 +157,13 @@ struct criterion_input {
   // These three are an error if there is none.
 
   [[nodiscard]] const any_view<Space>& gradient() const {
-    return *need(given_gradient, "gradient");
+    return need(given_gradient, "gradient");
   }
   /// If it is `per_output`, in the shape of the grid of units.
-  [[nodiscard]] const any_view<Space>& sibling() const { return *need(given_sibling, "sibling"); }
+  [[nodiscard]] const any_view<Space>& sibling() const { return need(given_sibling, "sibling"); }
   /// One of inputs or outputs is the whole layer's, on every rank.
   [[nodiscard]] const secateur::statistic<Space>& statistic() const {
-    return *need(given_statistic, "statistic");
+    return need(given_statistic, "statistic");
   }
 
   /// Contiguous values, one for each sum of the statistic, as this rank's weights meet them: those
@@ -213,11 +213,11 @@ struct criterion_input {
 
  private:
   template <class Given>
-  const Given& need(const Given& given, const char* what) const {
+  const auto& need(const Given& given, const char* what) const {
     if (!given) {
       detail::fail("tensor \"", name, "\" has no ", what, ", which its criterion needs");
     }
-    return given;
+    return *given;
   }
 };
 
