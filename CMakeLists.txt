@@ -55,9 +55,11 @@ add_library(secateur_compiled ${compiled_sources})
 add_library(secateur::compiled ALIAS secateur_compiled)
 target_link_libraries(secateur_compiled PUBLIC secateur)
 target_compile_definitions(secateur_compiled PUBLIC SECATEUR_COMPILED)
-# It needs exceptions inside, whatever a parent has chosen, and link-time optimisation must not see
-# that the types on the two sides of its boundary may differ in name.
-target_compile_options(secateur_compiled PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fexceptions -fno-lto>)
+# It needs exceptions inside, whatever a parent has chosen. Neither link-time optimisation nor UBSan
+# may see that the types on the two sides of its boundary differ in name.
+target_compile_options(secateur_compiled PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:-fexceptions -fno-lto -fno-sanitize=vptr>
+  $<$<COMPILE_LANG_AND_ID:CXX,Clang,AppleClang>:-fno-sanitize=function>)
 set_target_properties(secateur_compiled PROPERTIES
   EXPORT_NAME compiled EXCLUDE_FROM_ALL $<NOT:$<BOOL:${SECATEUR_BUILD_COMPILED}>>
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}

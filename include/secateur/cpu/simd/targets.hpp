@@ -45,8 +45,10 @@ struct avx2 : portable {
     if constexpr (std::same_as<Narrow, half>) {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < 64; i += 8) {
+        floats narrow;
         float wide __attribute__((vector_size(32)));
-        asm("vcvtph2ps {%1, %0|%0, %1}" : "=x"(wide) : "x"(load<floats>(data + 2 * i)));
+        __builtin_memcpy(&narrow, data + 2 * i, sizeof narrow);
+        asm("vcvtph2ps {%1, %0|%0, %1}" : "=x"(wide) : "x"(narrow));
         __builtin_memcpy(out + i, &wide, sizeof wide);
       }
     } else {
