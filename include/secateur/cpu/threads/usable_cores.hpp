@@ -91,7 +91,7 @@ inline std::string unescaped_path(std::string_view text) {
 /// goes before every path.
 inline int cgroup_quota(const std::string& root = "") {
   const auto lists_cpu = [](std::string_view list) {
-    return ("," + std::string(list) + ",").find(",cpu,") != std::string::npos;
+    return std::string(",").append(list).append(",").find(",cpu,") != std::string::npos;
   };
   const std::string groups = system_file(root + "/proc/self/cgroup");
   std::string_view own[2];  // in versions 1 and 2

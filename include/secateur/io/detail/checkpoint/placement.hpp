@@ -54,7 +54,7 @@ class placement {
     if (!chosen.is_host() && (gpus == 0 || chosen.gpu().ordinal >= gpus)) {
       std::string present = "cpu";
       for (int ordinal = 0; ordinal < gpus; ++ordinal) {
-        present += ", " + to_string(location(device{ordinal}));
+        present.append(", ").append(to_string(location(device{ordinal})));
       }
       detail::fail(
           chosen == saved ? "it was saved from " : "it is to go to ", chosen,
