@@ -152,8 +152,9 @@ class snapshot {
     detail::view_set seen;
     detail::for_each_part(tensors, [&](const detail::model_part& part) {
       if (places_.emplace_back(seen.first_like(part.values, blocks_.size())) == blocks_.size()) {
-        blocks_.push_back(
-            {detail::about_tensor(part.tensor.name, [&] { return copy(part); }), part.is_pinned()});
+        block& added = blocks_.emplace_back();
+        added.bytes = detail::about_tensor(part.tensor.name, [&] { return copy(part); });
+        added.pinned = part.is_pinned();
       }
     });
   }
