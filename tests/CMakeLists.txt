@@ -30,17 +30,25 @@ endfunction()
 
 # What plain tests/run builds. Tests that need more are labelled slow.
 add_custom_target(suites)
+# Takes sources, and after SLOW a pattern for the cases that are a test of their own.
 function(add_suite name)
-  add_executable(${name} ${ARGN})
+  cmake_parse_arguments(arg "" SLOW "" ${ARGN})
+  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
   add_dependencies(suites ${name})
   target_link_libraries(${name} PRIVATE test_support)
-  add_test(NAME ${name} COMMAND ${name})
+  if(arg_SLOW)
+    add_test(NAME ${name} COMMAND ${name} "--test-case-exclude=${arg_SLOW}")
+    add_test(NAME ${name}_slow COMMAND ${name} "--test-case=${arg_SLOW}")
+    set_tests_properties(${name}_slow PROPERTIES LABELS slow)
+  else()
+    add_test(NAME ${name} COMMAND ${name})
+  endif()
 endfunction()
 
 set(oracles conformance/oracle.cpp conformance/quant_oracle.cpp)
 find_cases(conformance_cases conformance/*.cpp EXCEPT ${oracles})
 
-add_suite(conformance ${conformance_cases} ${oracles})
+add_suite(conformance ${conformance_cases} ${oracles} SLOW "large tensors*")
 set_source_files_properties(${oracles} PROPERTIES COMPILE_OPTIONS "${long_running}")
 find_cases(unit_cases unit/*.cpp)
 add_suite(unit ${unit_cases})
