@@ -6,7 +6,7 @@
 #include <secateur/secateur.hpp>
 #if CASE <= 3
 #include <secateur/gpu.cuh>
-#elif CASE >= 15
+#elif CASE >= 15 && CASE <= 17
 #include <secateur/model.hpp>
 #endif
 
@@ -82,4 +82,16 @@ struct unmeasured {
   auto operator()(const sec::criterion_input<>& in) const { return sec::level{in.weight}; }
 };
 auto use() { return sec::make_criterion<sec::cpu>("own", unmeasured{}); }
+#elif CASE == 17  // traits must be static
+struct unshared {
+  sec::criterion_traits traits;
+  auto operator()(const sec::criterion_input<>& in) const { return sec::level{in.weight}; }
+};
+auto use() { return sec::make_criterion<sec::cpu>("own", unshared{}); }
+#elif CASE == 18  // from an index to a number
+auto use(sec::cpu& ex, const sec::criterion_input<>& in) {
+  return in.computed(ex, in.grid(), [](float a, float b) { return a * b; });
+}
+#elif CASE == 19  // this is no criterion
+void use(sec::cpu& ex, weight w) { sec::statistic{ex, w.shape()}.add(ex, w); }
 #endif

@@ -85,6 +85,15 @@ TEST_CASE("a model writer refuses changes that would not make a model") {
   CHECK((here.snapshot() == before));
 }
 
+TEST_CASE("a model writer does not relabel a packed format that it cannot read") {
+  const folder here;
+  const secateur::io::stored_tensor one{"a", "U8", {1}, spelled("x")};
+  secateur::io::write_safetensors(here / "newer", {one}, {{"secateur.packed.version", "2"}});
+  const secateur::io::safetensors_model model(here / "newer");
+  secateur::io::file_batch batch;
+  CHECK_ERROR("version 2", secateur::io::model_writer(batch, model, here / "out", {true}));
+}
+
 TEST_CASE("another model makes way only by force") {
   const two_shards here;
   here.write("out/model.safetensors", safetensors({{"z", "[1]", "0", "U8"}}));

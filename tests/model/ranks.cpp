@@ -126,6 +126,31 @@ TEST_CASE("shards along any axis give the masks of one process under the other c
   }
 }
 
+/// Over several batches, the norms of the parts do not give that of the whole.
+struct by_gradient_norms {
+  static constexpr sec::criterion_traits traits{.statistic = sec::statistic_of::gradients,
+                                                .units = sec::ranked_units::outputs,
+                                                .shards = sec::over_shards::root_of_squares};
+  auto measure(const sec::criterion_input<>& in) const { return sec::l2{in.gradient(), in.unit}; }
+  auto operator()(const sec::criterion_input<>& in) const {
+    return in.ranking_by(in.statistic().sums());
+  }
+};
+
+TEST_CASE("shards cut the units of a statistic of gradients only if its parts add up") {
+  float values[4] = {};
+  sec::model net;
+  net.add("w", sec::tensor_view{values, {2, 2}}).shard = sec::shard{1, 0, 4};
+  const sec::recipe given = recipe_of(
+      rule_of(sec::sparsity{0.5}, sec::make_criterion<sec::cpu>("norms", by_gradient_norms{})));
+  CHECK_ERROR("criterion norms is not supported", sec::plan_for(net, given));
+  net.at("w").shard = sec::shard{0, 0, 4};
+  CHECK(sec::plan_for(net, given).size() == 1);
+  CHECK(sec::any_criterion("taylor_square_of_sum").is_taylor());
+  CHECK(sec::any_criterion("wanda").is_wanda());
+  CHECK((!given.rules[0].by.is_taylor() && !given.rules[0].by.is_wanda()));
+}
+
 TEST_CASE("ranks with shards choose exactly the masks of one process, ties included") {
   for (int i = 0; i < (every_size ? 48 : 8); ++i) {
     on_ranks(1 + i % 4, [i](const sec::communicator& ranks) {
@@ -448,6 +473,11 @@ TEST_CASE("replicas in one process merge their sums and ranges, on any devices")
   CHECK(mask_text(first, pruning, "w") == "01");
   CHECK(on_host(pruning.activation_qat(first, "w").params()).scales()[0] == 1);
   CHECK_ERROR("one step", pruning.merge(first, replica));
+
+  sec::pruner moving(first, net.model, recipe_of(rule_of(sec::prune_count{1}, "movement")));
+  moving.accumulate(first, net.model);
+  moving.step(first, net.model);
+  CHECK_ERROR("count them twice", moving.merge(first, moving.to(second)));
 }
 
 }  // namespace

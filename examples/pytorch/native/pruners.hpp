@@ -205,6 +205,13 @@ inline void bind_pruner(nb::module_& scope) {
     return describe(sec::plan_for(m.tensors, given), given);
   });
   scope.def("masks_for", masks_for);
+  scope.def("depends_on_axes", [](const std::string& json) {
+    std::vector<bool> each;
+    for (const sec::rule& one : sec::io::parse_recipe(json).rules) {
+      each.push_back(sec::depends_on_axes(one));
+    }
+    return each;
+  });
   scope.def("reads_sibling", [](const std::string& by) {
     return sec::any_criterion(by).traits().sibling != sec::sibling_use::none;
   });

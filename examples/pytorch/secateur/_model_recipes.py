@@ -52,11 +52,6 @@ def recipe_for(
     return normal_form(full | {"siblings": siblings_in(model, slots, full)})
 
 
-def _minds_axes(rule: Mapping[str, Any]) -> bool:
-    by_elements = rule.get("by") in ("level", "taylor") and rule.get("unit", "element") == "element"
-    return not by_elements or any(key in rule for key in ("per_row", "pattern", "quantize"))
-
-
 def require_workable(
     slots: Mapping[str, Slot], described: _native.Model, recipe: Mapping[str, Any], text: str
 ) -> None:
@@ -65,10 +60,11 @@ def require_workable(
     globs = (glob for entry in recipe.get("layers", ()) for glob in entry.get("names", "*"))
     stated = {name for glob in globs for name in stored.matching(glob)}
     named = {name for rule in recipe["rules"] for name in rule.get("names", ())}
+    minds_axes = _native.depends_on_axes(text)
     for one in (Planned(*fields) for fields in _native.plan_for(described, text)):
         if one.rule is None or not (one.masked or one.quantized):
             continue
-        slot, rule = slots[one.name], recipe["rules"][one.rule]
+        slot = slots[one.name]
         if not is_plain(slot.get()):
             raise Error(f"{not_plain(one.name, slot.get())}; exclude it")
         computed = computed_from(slot)
@@ -77,7 +73,7 @@ def require_workable(
                 f'secateur: a parametrization computes "{computed.weight.name}", which would not '
                 "keep the zeros; remove that, or exclude the weight"
             )
-        if one.kind.name.startswith("stacked") and _minds_axes(rule):
+        if one.kind.name.startswith("stacked") and minds_axes[one.rule]:
             roles = roles or roles_of(slots)
             if roles[one.name].is_unsure and one.name not in stated:
                 raise Error(

@@ -165,7 +165,11 @@ template <executor Executor, detail::accumulator Accumulator>
     const std::vector<double> sums = detail::read_sums(ex, total.emplace(local));
     const detail::sums_layout layout = layout_of(local);
     all.expect_same(detail::fingerprint_of(layout.text), layout.what);
-    if (!all.is_same(detail::fingerprint_of(std::as_bytes(std::span(sums)), local.batches()))) {
+    std::uint64_t counts = detail::scramble(local.batches());
+    if constexpr (requires { local.samples(); }) {
+      counts += local.samples();
+    }
+    if (!all.is_same(detail::fingerprint_of(std::as_bytes(std::span(sums)), counts))) {
       detail::add_over_ranks(ex, all, total.value());
     }
   });

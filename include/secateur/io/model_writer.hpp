@@ -15,6 +15,7 @@
 #include "secateur/io/detail/model_folder/rewritten_file.hpp"
 #include "secateur/io/detail/model_folder/target.hpp"
 #include "secateur/io/detail/packed/record.hpp"
+#include "secateur/io/packed_file.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace io {
@@ -199,7 +200,8 @@ class model_writer {
     };
     if (changes_tensors_) {
       one.text = one.old->metadata();
-      one.is_changed = one.text.contains(detail::packed_version_key);
+      one.is_changed = one.text.contains(detail::packed_version_key) &&
+                       packed_file(*one.old).is_packed();  // which checks all that is carried over
     }
     for (const auto& [key, json] : one.text) {
       if (one.is_changed && key.starts_with(detail::packed_description_prefix)) {

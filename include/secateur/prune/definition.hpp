@@ -156,9 +156,7 @@ struct criterion_input {
 
   // These three are an error if there is none.
 
-  [[nodiscard]] const any_view<Space>& gradient() const {
-    return need(given_gradient, "gradient");
-  }
+  [[nodiscard]] const any_view<Space>& gradient() const { return need(given_gradient, "gradient"); }
   /// If it is `per_output`, in the shape of the grid of units.
   [[nodiscard]] const any_view<Space>& sibling() const { return need(given_sibling, "sibling"); }
   /// One of inputs or outputs is the whole layer's, on every rank.
@@ -190,11 +188,17 @@ struct criterion_input {
   template <executor Executor, class Function>
   [[nodiscard]] SECATEUR_INLINE any_view<Space> computed(Executor& ex, const shape& extents,
                                                          const Function& function) const {
-    using result = std::invoke_result_t<const Function&, std::int64_t>;
-    const auto values = temporary<result>(ex, extents);
-    detail::backend<Executor>::for_each(
-        ex, extents.size(), 4, detail::store_result<result, Function>{function, values.data()});
-    return values;
+    constexpr bool fits = std::is_invocable_r_v<double, const Function&, std::int64_t>;
+    static_assert(fits, "secateur: computed needs a const functor from an index to a number");
+    if constexpr (fits) {
+      using result = std::invoke_result_t<const Function&, std::int64_t>;
+      const auto values = temporary<result>(ex, extents);
+      detail::backend<Executor>::for_each(
+          ex, extents.size(), 4, detail::store_result<result, Function>{function, values.data()});
+      return values;
+    } else {
+      return weight;
+    }
   }
 
   /// The shape of the scores.

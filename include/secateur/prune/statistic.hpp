@@ -56,9 +56,10 @@ class statistic {
 
   /// Adds one batch: the score of each of the criterion's units to the sum with the same row-major
   /// index. Its units may also be none. If a score is NaN, throws `nan_error` and adds nothing.
-  template <executor Executor, criterion Criterion>
+  template <executor Executor, class Criterion>
   SECATEUR_INLINE void add(Executor& ex, const Criterion& batch, std::int64_t samples = 0) {
-    if constexpr (detail::require_same_space<Executor, statistic, Criterion>()) {
+    if constexpr (detail::require_criterion<Criterion>() &&
+                  detail::require_same_space<Executor, statistic, Criterion>()) {
       add(ex, detail::bound_criterion(ex.space(), batch), samples, detail::selection_bits{});
     }
   }

@@ -21,10 +21,4 @@ namespace SECATEUR_NAMESPACE {
   return detail::kind_finder(weight_name(name, shape_of), extents, family, shape_of).find();
 }
 
-/// The same, and the likelier kind where there are two.
-[[nodiscard]] inline layer_kind guess_kind(std::string_view name, const shape& extents,
-                                           std::string_view family, const shape_lookup& shape_of) {
-  return guess_kinds(name, extents, family, shape_of).kind;
-}
-
 }  // namespace SECATEUR_NAMESPACE

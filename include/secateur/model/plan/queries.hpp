@@ -21,7 +21,8 @@ namespace SECATEUR_NAMESPACE {
   const auto* const rows = std::get_if<per_row>(&given.budget);
   const auto* const pattern = std::get_if<n_of_m>(&given.budget);
   return (rows != nullptr && !rows->has_axis()) || (pattern != nullptr && !pattern->axis()) ||
-         (detail::has_budget(given) && follows(detail::unit_of(given))) ||
+         (detail::has_budget(given) && (follows(detail::unit_of(given)) ||
+                                        given.by.traits().statistic == statistic_of::inputs)) ||
          (given.quantize && (given.quantize->per.index() == 0 || follows(given.quantize->per)));
 }
 

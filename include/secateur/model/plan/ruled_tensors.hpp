@@ -137,9 +137,12 @@ class ruled_tensors {
         !laid.is_by_channels() && !laid.is_by_elements() && !cuts_stack) {
       refuse(concat("a unit of shape ", laid.block()));
     }
-    if (const over_shards parts = traits(t).shards;
-        is_scored(t) && (parts == over_shards::whole_tensor ||
-                         (parts == over_shards::whole_units && !has_whole_units(t)))) {
+    // Each rank adds up the batches of its own part, so only plain sums give those of the whole.
+    const over_shards parts = traits(t).shards;
+    const bool may_cut = traits(t).statistic == statistic_of::gradients
+                             ? parts == over_shards::sum
+                             : parts != over_shards::whole_units;
+    if (is_scored(t) && (parts == over_shards::whole_tensor || !(may_cut || has_whole_units(t)))) {
       refuse("the criterion " + own.by.name());
     }
     const auto is_axis = [&](int given) { return resolve_axis(given, tensors[t].shape) == axis; };

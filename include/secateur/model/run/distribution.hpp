@@ -265,6 +265,11 @@ void merge_state(Executor& ex, pruner_state& state, const pruner_state& other) {
     if (auto& sums = merged[t].statistic; !sums) {
       sums = more[t].statistic;
     } else if (const auto& others = more[t].statistic) {
+      if (state.plan->traits(t).outlasts_rounds && merged[t].bits) {
+        fail("both replicas have the batches that ranked ", named(state.plan->tensors[t].name),
+             " in an earlier round, and merging would count them twice; accumulate in one pruner, "
+             "or make the replicas ranks");
+      }
       sums->merge(ex, *others);
     }
     if (auto& stream = merged[t].activations) {

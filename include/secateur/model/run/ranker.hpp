@@ -64,9 +64,12 @@ class ranker {
 
 template <class Definition>
 constexpr criterion_traits traits_of() {
-  if constexpr (requires { Definition::traits; }) {
+  if constexpr (requires { requires !std::is_member_pointer_v<decltype(&Definition::traits)>; }) {
     return Definition::traits;
   } else {
+    static_assert(
+        !requires { &Definition::traits; },
+        "secateur: a definition's traits must be static constexpr");
     return {};
   }
 }
