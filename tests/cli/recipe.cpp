@@ -86,6 +86,9 @@ TEST_CASE("a bad recipe or mask file is refused by name") {
   here.refuses("--grads FILE and a recipe", "prune in out --recipe r");
   here.refuses("r leaves no weights to quantize", "quantize in out --recipe r");
   here.refuses("would replace an input", "prune in out --recipe r --grads in --masks r");
+  here.write("r", R"({"rules": [{"sparsity": 0.5, "quantize": {}, "correct": true}]})");
+  here.refuses("secateur.compress", "prune in out --recipe r");
+  here.refuses("secateur.compress", "quantize in out --recipe r");
   here.write("r", "{\"rules\":\n[}");
   here.refuses("r: it is not JSON in UTF-8: parse error at line 2", "prune in out --recipe r");
 

@@ -189,6 +189,12 @@ class recipe_run {
     if (!changes(planned)) {
       return;
     }
+    if (planned.correct != sec::correct_by::none) {
+      throw std::runtime_error(options_.recipe + ": rule " +
+                               std::to_string(planned.rule.value_or(0) + 1) +
+                               " has \"correct\", which needs the model to run on calibration "
+                               "data; use secateur.compress in Python, or secateur-compress");
+    }
     if (weight.gain != nullptr &&
         changes(all[static_cast<std::size_t>(weight.gain - file_.tensors().data())])) {
       refuse_gain_beside(weight);

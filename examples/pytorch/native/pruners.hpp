@@ -120,6 +120,13 @@ inline bool takes_latest_range(const sec::quantization& given) {
   return !given.observer || (policy != nullptr && !policy->running);
 }
 
+inline nb::object block_of(const sec::shape& extents, const std::optional<sec::unit>& by) {
+  if (!by) {
+    return nb::none();
+  }
+  return nb::tuple(nb::cast(extents_of(sec::tiling(extents, *by).block())));
+}
+
 /// The fields of a `Planned` for each tensor.
 inline nb::list describe(const std::vector<sec::tensor_plan>& plan, const sec::recipe& given) {
   nb::list all;
@@ -127,11 +134,17 @@ inline nb::list describe(const std::vector<sec::tensor_plan>& plan, const sec::r
     const sec::rule* const own = one.rule ? &given.rules[*one.rule] : nullptr;
     const auto traits =
         own != nullptr && one.pruned_in ? own->by.traits() : sec::criterion_traits{};
+    const auto* const count = std::get_if<sec::prune_count>(&one.budget);
     all.append(nb::make_tuple(
         one.name, plan[one.owner].name, nb::tuple(nb::cast(extents_of(one.shape))),
         one.pruned_in.has_value(), one.scaled_in.has_value(), own && own->quantize_activations,
         to_string(traits.statistic), traits.reads_gradient, one.rule, one.kind,
-        own && own->quantize && takes_latest_range(*own->quantize)));
+        own && own->quantize && takes_latest_range(*own->quantize),
+        one.correct != sec::correct_by::none ? std::optional(to_string(one.correct)) : std::nullopt,
+        one.budget.index() != 0 && own ? std::optional(own->by.name()) : std::nullopt,
+        count ? std::optional(count->count()) : std::nullopt, block_of(one.shape, one.pruned_in),
+        block_of(one.shape, one.scaled_in),
+        nb::make_tuple(one.axes.output, one.axes.input, one.axes.batch), one.groups, one.bias));
   }
   return all;
 }
@@ -264,6 +277,15 @@ inline void bind_pruner(nb::module_& scope) {
              return describe(
                  self.on(m, [&](auto& ex, auto& p) { return p.tighten(ex, m.tensors, fraction); }));
            })
+      .def("tighten_only",
+           [](self_type& self, model m, const std::vector<std::string>& names) {
+             const sec::location where =
+                 names.empty() ? self.location() : m.tensors.at(names[0]).values.location();
+             return describe(self.on(
+                 where, [&](auto& ex, auto& p) { return p.tighten_only(ex, m.tensors, names); }));
+           })
+      .def("finish",
+           read([](sec::pruner& p) { p.skip_to(std::max(p.steps(), p.recipe().schedule.end)); }))
       .def("apply", [](self_type& self,
                        model m) { self.on(m, [&](auto& ex, auto& p) { p.apply(ex, m.tensors); }); })
       .def("apply_to_gradients",

@@ -54,12 +54,32 @@ inline std::optional<any_params> params_of(shared_pruner& self, const std::strin
   });
 }
 
+/// Fixes a weight's scales, which are on the host.
+inline void set_params(shared_pruner& self, const std::string& name, nb::handle scales,
+                       nb::handle zero_points, double tensor_scale) {
+  array_holder arrays;
+  const sec::any_view<> steps = arrays.view(scales).view();
+  const sec::any_view<> zeros = arrays.view(zero_points).view();
+  self.on(self.location(), [&](auto& ex, sec::pruner& p) {
+    const sec::any_grid grid =
+        p.weight_qat(ex, name).visit([](const auto& state) { return state.observer().grid(); });
+    const sec::tensor_plan& own = p.plan_of(name);
+    const sec::unit by = own.scaled_in.value();
+    sec::cpu home{sec::cpu_options{1}};
+    p.set_params(ex, name,
+                 grid.is_integer() ? sec::quant_params<>(home, grid, by, own.shape, steps, zeros)
+                                   : sec::quant_params<>(home, grid, by, own.shape, steps,
+                                                         sec::nvfp4_scale{tensor_scale}));
+  });
+}
+
 /// Takes the ranges of the model's weights as they are, unless they are frozen.
 inline void observe_weights(shared_pruner& self, const held_model& model) {
   for (const sec::model_tensor& one : model.tensors.tensors()) {
     self.on(one.values.location(), [&](auto& ex, sec::pruner& p) {
+      const bool is_corrected = p.plan_of(one.name).correct != sec::correct_by::none;
       p.weight_qat(ex, one.name).visit([&](auto& state) {
-        if (state.is_observing()) {
+        if (state.is_observing() && (state.has_params() || !is_corrected)) {
           state.observer().update(ex, one.values.view(ex.space()));
           state.refresh(ex);
         }
@@ -173,6 +193,7 @@ inline void share_ranges(shared_pruner& self) {
 inline void bind_ranges(nb::module_& scope) {
   const nb::class_<any_params> params(scope, "Params");
   scope.def("params_of", params_of);
+  scope.def("set_params", set_params);
   scope.def("observe_weights", observe_weights);
   scope.def("take_ranges", take_ranges);
   scope.def("note_unshared", note_unshared);

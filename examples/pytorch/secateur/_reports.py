@@ -43,6 +43,18 @@ class Planned(NamedTuple):
     kind: _native.Kind
     #: Whether its scales follow from its present values alone.
     takes_latest_range: bool
+    correct: Literal["best", "gptq", "sparsegpt", "admm"] | None
+    #: Its criterion, if a rule ranks it.
+    by: str | None
+    #: The units that it loses, unless its budget is a pattern, or takes a ranking to tell.
+    prune_count: int | None
+    #: The extents of one unit of its mask, and of its scales.
+    unit: tuple[int, ...] | None
+    scaled_in: tuple[int, ...] | None
+    #: Those of its outputs, its inputs and the layers of a stack.
+    axes: tuple[int, int, int | None]
+    groups: int
+    bias: str
 
 
 def plan_of(pruner: _native.Pruner) -> list[Planned]:

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "secateur/compiled/boundary.hpp"
 #include "secateur/model/run/pruner_state.hpp"
@@ -38,6 +39,11 @@ std::optional<round_report> advance(Executor& ex, pruner_state& state, const mod
 template <compiled_executor Executor>
 round_report tighten_by(Executor& ex, pruner_state& state, const model& tensors, double fraction) {
   return call_pruner<round_report>("tighten", ex, state, tensors, fraction);
+}
+template <compiled_executor Executor>
+round_report tighten_named(Executor& ex, pruner_state& state, const model& tensors,
+                           const std::vector<std::string>& names) {
+  return call_pruner<round_report>("tighten_named", ex, state, tensors, names);
 }
 template <compiled_executor Executor>
 model_masks<space_of<Executor>> choose_masks(Executor& ex, const model& tensors,

@@ -156,6 +156,19 @@ inline any_criterion find_criterion(const std::string& name, const criterion_tab
   return {name};
 }
 
+inline correct_by read_correction(json_fields& fields) {
+  const nlohmann::json* const given = fields.find("correct");
+  if (given == nullptr || given->is_boolean()) {
+    return given != nullptr && given->get<bool>() ? correct_by::best : correct_by::none;
+  }
+  for (const correct_by method : {correct_by::gptq, correct_by::sparsegpt, correct_by::admm}) {
+    if (given->is_string() && given->get<std::string>() == to_string(method)) {
+      return method;
+    }
+  }
+  json_fields::refuse("correct", *given, R"(true, false, "gptq", "sparsegpt" or "admm")");
+}
+
 inline rule read_rule(json_fields& fields, const criterion_table& own, int version) {
   rule result;
   result.names = read_names(fields, selector(fields, "names"));
@@ -177,6 +190,7 @@ inline rule read_rule(json_fields& fields, const criterion_table& own, int versi
   fields.read("multiple_of", result.multiple_of);
   result.quantize = read_quantization(fields, "quantize", false, version);
   result.quantize_activations = read_quantization(fields, "quantize_activations", true, version);
+  result.correct = read_correction(fields);
   fields.refuse_others();
   check_rule(result);
   return result;

@@ -73,6 +73,8 @@ inline nlohmann::ordered_json json_of(const rule& given) {
   if (given.quantize_activations) {
     out["quantize_activations"] = json_of(*given.quantize_activations);
   }
+  write_if(given.correct == correct_by::best, "correct", true);
+  write_if(given.correct > correct_by::best, "correct", to_string(given.correct));
   return out;
 }
 

@@ -12,6 +12,7 @@ void offer_pruner(server& to) {
   to.offer("copy", copy_state<Executor>);
   to.offer("advance", detail::advance<Executor>);
   to.offer("tighten", tighten_by<Executor>);
+  to.offer("tighten_named", tighten_named<Executor>);
   to.offer("choose_masks", choose_masks<Executor>);
   to.offer("apply", apply_state<Executor>);
   to.offer("accumulate", accumulate_state<Executor>);

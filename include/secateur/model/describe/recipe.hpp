@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -44,6 +45,14 @@ struct quantization {
   std::optional<any_observer_policy> observer = {};
 };
 
+/// How the weights that remain make up for those that are pruned or rounded.
+enum class correct_by : std::uint8_t { none, best, gptq, sparsegpt, admm };
+
+inline std::string to_string(correct_by method) {
+  constexpr const char* names[] = {"none", "best", "gptq", "sparsegpt", "admm"};
+  return names[static_cast<std::size_t>(method)];
+}
+
 /// Selects tensors, and says what to do with them.
 struct rule {
   /// Names or globs, of which one must match; empty matches all. A tensor that has a rank below 2,
@@ -79,6 +88,9 @@ struct rule {
   bool may_empty = false;
   /// For a criterion that draws at random. Each tensor draws by this and its name.
   std::uint64_t seed = 0;
+  /// Correcting takes calibration data, so a pruner does not prune or round such a tensor by
+  /// itself. It is given the results, by `set_mask` and `set_params`.
+  correct_by correct = correct_by::none;
 };
 
 /// Tensors, by name or glob, that lose the same output channels. Those that rules prune are scored

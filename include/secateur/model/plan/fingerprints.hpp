@@ -72,6 +72,9 @@ inline std::uint64_t fingerprint_of(const recipe& given, const std::vector<tenso
     } else if (const auto* const pattern = std::get_if<n_of_m>(&one.budget)) {
       mix_in(hash, pattern->n(), pattern->m(), pattern->axis().value_or(+max_rank));
     }
+    if (one.correct != correct_by::none) {
+      mix_in(hash, "correct", one.correct);
+    }
     for (const auto* const part : {&one.quantize, &one.quantize_activations}) {
       mix_in(hash, +part->has_value());
       mix_in_quantization(hash, part->value_or(quantization{}));

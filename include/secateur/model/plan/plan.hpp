@@ -29,6 +29,8 @@ class plan : public ruled_tensors {
     for (tensor_plan& tensor : tensors) {
       tensor.pruned_in = tensors[tensor.owner].pruned_in;
       tensor.scaled_in = tensors[tensor.owner].scaled_in;
+      tensor.budget = tensors[tensor.owner].budget;
+      tensor.correct = tensors[tensor.owner].correct;
       is_sharded = is_sharded || tensor.shard;
     }
     for (std::size_t t = 0; t < tensors.size(); ++t) {
@@ -221,6 +223,7 @@ class plan : public ruled_tensors {
     }
     for (pool& one : pools) {
       set_target(one);
+      state_budgets(one);
     }
     for (std::size_t t = 0; t < tensors.size(); ++t) {
       if (coupled_[t] && !tensors[t].pruned_in && tensors[t].shape.size() > 0) {
@@ -262,6 +265,17 @@ class plan : public ruled_tensors {
            over && fewest_kept(one.sets[0].scored[0]) > own.min_kept
                ? "; each tensor keeps a unit, unless the rule has may_empty"
                : "");
+    }
+  }
+
+  void state_budgets(const pool& one) {
+    const any_budget& given = recipe.rules[one.rule].budget;
+    const bool is_count = std::holds_alternative<sparsity>(given) &&
+                          (one.count == counting::units || one.sets[0].unit_weights == 1);
+    for (const unit_set& set : one.sets) {
+      for (const std::size_t t : set.scored) {
+        tensors[t].budget = is_count ? any_budget{prune_count{one.target}} : given;
+      }
     }
   }
 

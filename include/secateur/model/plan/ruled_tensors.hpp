@@ -112,6 +112,7 @@ class ruled_tensors {
         rule& rest = unpruned_rules_[*tensor.rule];
         rest.quantize = recipe.rules[*tensor.rule].quantize;
         rest.quantize_activations = recipe.rules[*tensor.rule].quantize_activations;
+        rest.correct = rest.quantize ? recipe.rules[*tensor.rule].correct : correct_by::none;
       }
     }
     for (const auto& pair : recipe.siblings) {
@@ -181,6 +182,7 @@ class ruled_tensors {
     if (tensors[t].owner != t || tensors[t].shape.size() == 0) {
       return;
     }
+    tensors[t].correct = own.correct;
     if (own.quantize) {
       const unit per = scales_of(*own.quantize, layer(t));
       static_cast<void>(tiling(tensors[t].shape, per));

@@ -44,6 +44,11 @@ struct tensor_plan {
   /// The position of a rule that would have pruned it, but passed over it as an embedding or a
   /// head. If that is also its `rule`, it is only quantized.
   std::optional<std::size_t> spared_by = {};
+  /// What it loses in the end, if a rule ranks it. A share is a `prune_count` of its units here,
+  /// unless it takes a ranking to tell the count, as under `global`.
+  any_budget budget = {};
+  /// Its rule's, if that prunes it or rounds it.
+  correct_by correct = correct_by::none;
 };
 
 namespace detail {
@@ -142,6 +147,13 @@ inline void check_observer(const quantization& given, const unit& per) {
              given.observer.value_or(min_max{}));
 }
 
+/// For what would otherwise prune or round the tensor and leave the rest of it as it is.
+[[noreturn]] inline void refuse_correction(const tensor_plan& tensor) {
+  fail("rule ", tensor.rule.value_or(0) + 1, " has \"correct\", so ", named(tensor.name),
+       " needs calibration data; use secateur.compress in Python, or correct it with a "
+       "layer_solver and give the pruner the results");
+}
+
 inline void check_rule(const rule& given) {
   const bool quantizes = given.quantize || given.quantize_activations;
   if (given.exclude == (has_budget(given) || quantizes)) {
@@ -190,6 +202,12 @@ inline void check_rule(const rule& given) {
   }
   if (given.seed != 0 && !given.by.traits().is_seeded) {
     fail(given.by.name(), " takes no seed");
+  }
+  if (given.correct != correct_by::none && !has_budget(given) && !given.quantize) {
+    fail("correct needs a budget or quantize, whose loss it makes up for");
+  }
+  if (given.correct == correct_by::admm && !has_budget(given)) {
+    fail("admm prunes, so it needs a budget; to correct rounding alone use gptq");
   }
   if (const auto& stream = given.quantize_activations;
       stream && ((stream->per.index() != 0 && !std::holds_alternative<whole_tensor>(stream->per)) ||

@@ -42,7 +42,9 @@ inline spreading spreading_of(const plan& planned, std::size_t t) {
 /// Makes the criteria's inputs, and names the tensor in their errors.
 template <class Executor, class Space = space_of<Executor>>
 struct criterion_inputs {
-  criterion_inputs(Executor& executor, const plan& rules, const model& tensors, lockstep& among)
+  /// The model needs only the tensors that are `wanted`; by default all are.
+  criterion_inputs(Executor& executor, const plan& rules, const model& tensors, lockstep& among,
+                   const std::vector<bool>* wanted = nullptr)
       : ex(executor),
         ranks(among),
         planned(rules),
@@ -50,7 +52,8 @@ struct criterion_inputs {
         gradients(rules.tensors.size()) {
     // Any name of a shared weight may bring its gradient.
     for (std::size_t t = planned.tensors.size(); t-- > 0;) {
-      if (planned.tensors[t].pruned_in && counterpart(planned, views, t).gradient) {
+      if (planned.tensors[t].pruned_in && (wanted == nullptr || (*wanted)[t]) &&
+          counterpart(planned, views, t).gradient) {
         gradients[planned.tensors[t].owner] = counterpart(planned, views, t).gradient;
       }
     }

@@ -17,6 +17,7 @@ namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 /// or statistics of all that it has left are zero.
 template <class Executor, class Space>
 void require_informed_choices(const criterion_inputs<Executor>& inputs,
+                              const std::vector<std::size_t>& masked,
                               const tensor_states<Space>& states,
                               const std::vector<selection_bits>& bits) {
   const plan& planned = inputs.planned;
@@ -26,8 +27,8 @@ void require_informed_choices(const criterion_inputs<Executor>& inputs,
   };
   std::vector<layer> layers;
   std::vector<std::int64_t> votes;  // for each layer, whether it is informed and whether blind
-  for (std::size_t t = 0; t < states.size(); ++t) {
-    if (!states[t].bits || !(states[t].statistic || planned.traits(t).reads_gradient)) {
+  for (const std::size_t t : masked) {
+    if (!states[t].statistic && !planned.traits(t).reads_gradient) {
       continue;
     }
     const tensor_plan& tensor = planned.tensors[t];

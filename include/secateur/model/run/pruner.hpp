@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <optional>
 #include <string>
@@ -80,6 +81,23 @@ class pruner {
       detail::fail("the fraction of the targets is ", fraction, " but must be in [0, 1]");
     }
     return detail::tighten_by(ex, state_, tensors, fraction);
+  }
+
+  /// Tightens the masks of these tensors alone to their targets, as for one block of a network at a
+  /// time. The model needs only them and those that lose the same channels, and is only read. It
+  /// also ranks tensors whose rule has `correct`, and leaves the correcting to the caller.
+  template <executor Executor>
+  SECATEUR_INLINE round_report tighten_only(Executor& ex, const model& tensors,
+                                            const std::vector<std::string>& names) {
+    return detail::tighten_named(ex, state_, tensors, names);
+  }
+
+  /// Moves on to a later step and passes over the rounds up to it, as when masks were given.
+  void skip_to(std::int64_t step) {
+    if (step < state_.step || step == std::numeric_limits<std::int64_t>::max()) {
+      detail::fail("the pruner is at step ", state_.step, ", so it cannot skip to step ", step);
+    }
+    state_.step = step;
   }
 
   /// Sets the pruned elements of weights, writable gradients and optimizer state to +0, all in one
@@ -219,6 +237,17 @@ class pruner {
       detail::require_same_shape("it", plan_of(name).local_shape, "the mask", bits.shape());
     });
     held(detail::states_on(ex, state_)[plan_of(name).owner].bits, name, "mask") = bits.to(ex);
+  }
+
+  /// Rounds a weight by parameters from elsewhere, which have its rule's grid and units. They stay
+  /// as they are until observing is turned on again.
+  template <executor Executor, memory_space Space>
+  SECATEUR_INLINE void set_params(Executor& ex, std::string_view name,
+                                  const quant_params<Space>& params) {
+    auto& quantizer = weight_qat(ex, name);
+    detail::about_tensor(
+        name, [&] { quantizer.visit([&](auto& one) { one.set_params(params.to(ex)); }); });
+    quantizer.set_observing(false);
   }
 
   /// The switches of every QAT state.

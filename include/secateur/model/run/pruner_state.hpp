@@ -155,11 +155,13 @@ tensor_states<space_of<Executor>>& states_on(Executor& ex, pruner_state& state) 
   return std::get<tensor_states<space_of<Executor>>>(state.tensors);
 }
 
-/// Fails unless the executor can work on each tensor that the plan does, as it was planned.
+/// Fails unless the executor can work on each tensor that the plan does, as it was planned, or on
+/// each of those that are `wanted`.
 template <class Executor>
-void require_fitting(Executor& ex, const plan& planned, const model& tensors) {
+void require_fitting(Executor& ex, const plan& planned, const model& tensors,
+                     const std::vector<bool>* wanted = nullptr) {
   for (std::size_t t = 0; t < planned.tensors.size(); ++t) {
-    if (is_worked_on(planned.tensors[t])) {
+    if (is_worked_on(planned.tensors[t]) && (wanted == nullptr || (*wanted)[t])) {
       view_for(ex, planned.tensors[t].name, counterpart(planned, tensors, t).values);
     }
   }

@@ -13,6 +13,7 @@
 #include "secateur/core/scratch.hpp"
 #include "secateur/model/run/informed_choices.hpp"
 #include "secateur/model/run/round_report.hpp"
+#include "secateur/model/run/round_scope.hpp"
 
 namespace SECATEUR_NAMESPACE {
 
@@ -26,12 +27,13 @@ class pruning_round {
  public:
   /// `share_now(target)` says how far each share has come.
   pruning_round(Executor& ex, lockstep& ranks, pruner_state& state, const model& tensors,
-                std::function<double(double)> share_now, selection_mode mode)
+                round_scope scope, std::function<double(double)> share_now, selection_mode mode)
       : ex_(ex),
         ranks_(ranks),
         plan_(*state.plan),
         states_(states_on(ex, state)),
-        inputs_(ex, plan_, tensors, ranks),
+        scope_(std::move(scope)),
+        inputs_(ex, plan_, tensors, ranks, &scope_.tensors),
         needs_sums_(ranks.size() > 1 && !state.among.averaged_gradients),
         share_now_(std::move(share_now)),
         mode_(mode),
@@ -46,11 +48,11 @@ class pruning_round {
     std::vector<std::int64_t> counts(states_.size());  // nothing may fail once masks change
     do {
       report.budgets.clear();
-      for (const pool& one : plan_.pools) {
+      for (const pool* const one : scope_.pools) {
         [[maybe_unused]] const interruptible<Executor> choosing(ex_);
-        report.budgets.push_back(choose(one));
+        report.budgets.push_back(choose(*one));
       }
-      require_informed_choices(inputs_, states_, bits_);
+      require_informed_choices(inputs_, masked_, states_, bits_);
       share_choices();
     } while (!meet_with_none_empty());
     const auto choice = [&](std::int64_t i) {
@@ -81,7 +83,7 @@ class pruning_round {
   void stage() {
     std::int64_t words = 0;
     for (std::size_t t = 0; t < states_.size(); ++t) {
-      if (states_[t].bits) {
+      if (states_[t].bits && scope_.tensors[t]) {
         masked_.push_back(t);
         words += staged_words(plan_.local_units(t), mode_);
       }
@@ -343,8 +345,8 @@ class pruning_round {
   /// Where a pool's units are single elements, it has counted them already.
   void count_weights(round_report& report, std::vector<std::int64_t>& counts) {
     bool counted = true;
-    for (std::size_t p = 0; p < plan_.pools.size(); ++p) {
-      const pool& one = plan_.pools[p];
+    for (std::size_t p = 0; p < scope_.pools.size(); ++p) {
+      const pool& one = *scope_.pools[p];
       const rule& own = plan_.recipe.rules[one.rule];
       const bool known =
           !one.on_host && std::holds_alternative<elements>(unit_of(own)) && !has_pattern(own);
@@ -372,6 +374,7 @@ class pruning_round {
   lockstep& ranks_;
   const plan& plan_;
   tensor_states<Space>& states_;
+  round_scope scope_;
   criterion_inputs<Executor> inputs_;
   bool needs_sums_;
   std::function<double(double)> share_now_;

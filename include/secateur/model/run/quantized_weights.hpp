@@ -31,6 +31,12 @@ quant_params<space_of<Executor>> choose_weight_params(Executor& ex, const any_te
   return std::visit(choose, weight_observer(given));
 }
 
+/// Whether the weight is to be corrected, and the scales of the result have not come yet.
+template <class Space>
+bool awaits_correction(const tensor_plan& tensor, const tensor_state<Space>& own) {
+  return tensor.correct != correct_by::none && own.weights && !own.weights->has_params();
+}
+
 /// Calls `use(its QAT state or null, the weight under its mask)`.
 template <class Executor, class User, class Space = space_of<Executor>>
 void with_weight(Executor& ex, pruner_state& state, std::string_view name, const any_tensor& weight,
@@ -38,13 +44,17 @@ void with_weight(Executor& ex, pruner_state& state, std::string_view name, const
   const tensor_plan& tensor = state.plan->tensors[state.plan->position(name)];
   const any_view<Space> values = view_for(ex, name, weight);
   tensor_state<Space>& own = states_on(ex, state)[tensor.owner];
+  const bool awaits = awaits_correction(tensor, own);
+  if (awaits && own.weights.value().is_quantizing()) {
+    refuse_correction(tensor);
+  }
   about_tensor(name, [&] {
     if (tensor.shard && values.shape() != tensor.shape) {
       fail("the pruner quantizes a sharded weight only whole, in shape ", tensor.shape,
            "; gather it first");
     }
     require_same_shape("it", values.shape(), "the pruner's", tensor.shape);
-    any_qat_state<Space>* const quantizer = own.weights ? &*own.weights : nullptr;
+    any_qat_state<Space>* const quantizer = own.weights && !awaits ? &*own.weights : nullptr;
     if (own.bits && !tensor.shard) {  // a gathered weight has its zeros instead
       use(quantizer, masked<Space>{values, *own.bits});
     } else {
@@ -94,6 +104,9 @@ std::map<std::string, quantized_tensor<space_of<Executor>>> convert_weights(Exec
   for (std::size_t t = 0; t < planned->tensors.size(); ++t) {
     const tensor_plan& tensor = planned->tensors[t];
     if (tensor.owner == t && tensor.scaled_in) {
+      if (awaits_correction(tensor, states_on(ex, state)[t])) {
+        refuse_correction(tensor);
+      }
       with_weight(ex, state, tensor.name, tensors.at(tensor.name).values,
                   [&](const any_qat_state<space>* quantizer, const auto& in) {
                     result.try_emplace(tensor.name, ex, in, quantizer->params_for(ex, in));

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -15,28 +16,32 @@
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 
-/// A round, which also applies the masks if it is one of the schedule's.
+/// A round, which also applies the masks if it is one of the schedule's. With names it is for those
+/// tensors only.
 template <class Executor>
 round_report tighten_state(Executor& ex, pruner_state& state, const model& tensors,
-                           const std::function<double(double)>& share_now, bool applies) {
+                           const std::function<double(double)>& share_now, bool applies,
+                           const std::vector<std::string>* names = nullptr) {
   round_report report;
   lockstep(state.among.ranks, digit_query::most_digits).run([&](lockstep& ranks) {
     const plan& planned = *state.plan;
-    require_fitting(ex, planned, tensors);
+    const round_scope scope = names != nullptr ? scope_of(planned, *names) : whole_scope(planned);
+    require_fitting(ex, planned, tensors, &scope.tensors);
     const auto targets =
         applies ? std::optional<masking<Executor>>(std::in_place, ex, planned, tensors, false)
                 : std::nullopt;
     // The types and the kind of executor decide how wide the keys are.
     std::uint64_t hash = planned.recipe_fingerprint;
     for (std::size_t t = 0; ranks.size() > 1 && t < planned.tensors.size(); ++t) {
-      if (planned.tensors[t].pruned_in) {
-        mix_in(hash, counterpart(planned, tensors, t).values.type(),
+      if (planned.tensors[t].pruned_in && scope.tensors[t]) {
+        mix_in(hash, t, counterpart(planned, tensors, t).values.type(),
                +states_on(ex, state)[t].statistic.has_value());
       }
     }
     mix_in(hash, +location(ex.space()).is_host(), share_now(0.5));
     ranks.expect_same(hash, "step, types of weights, accumulated gradients or kind of device");
-    report = pruning_round<Executor>(ex, ranks, state, tensors, share_now, selection_mode::tighten)
+    report = pruning_round<Executor>(ex, ranks, state, tensors, scope, share_now,
+                                     selection_mode::tighten)
                  .run();
     if (targets) {
       targets->run(states_on(ex, state));
@@ -50,6 +55,13 @@ round_report tighten_state(Executor& ex, pruner_state& state, const model& tenso
 template <class Executor>
 round_report tighten_by(Executor& ex, pruner_state& state, const model& tensors, double fraction) {
   return tighten_state(ex, state, tensors, [=](double all) { return fraction * all; }, false);
+}
+
+/// A round to the targets of some tensors.
+template <class Executor>
+round_report tighten_named(Executor& ex, pruner_state& state, const model& tensors,
+                           const std::vector<std::string>& names) {
+  return tighten_state(ex, state, tensors, std::identity{}, false, &names);
 }
 
 /// A round to every target, with a state that has only masks and lasts no longer.
@@ -73,9 +85,9 @@ model_masks<space_of<Executor>> choose_masks(Executor& ex, const model& tensors,
   add_masks(ex, *planned, tensors, states, uninitialized{});
   model_masks<space_of<Executor>> result;
   lockstep(state.among.ranks, digit_query::most_digits).run([&](lockstep& ranks) {
-    result.report =
-        pruning_round<Executor>(ex, ranks, state, tensors, std::identity{}, selection_mode::replace)
-            .run();
+    result.report = pruning_round<Executor>(ex, ranks, state, tensors, whole_scope(*planned),
+                                            std::identity{}, selection_mode::replace)
+                        .run();
   });
   for (std::size_t t = 0; t < all.size(); ++t) {
     if (auto& bits = states[t].bits) {
