@@ -40,6 +40,11 @@ need_build_tools() {
     nlohmann-json3-dev nlohmann/json.hpp libcli11-dev CLI/CLI.hpp
 }
 
+need_linear_algebra() {
+  need libopenblas-dev '/usr/lib/*/libopenblas.so' liblapacke-dev lapacke.h \
+    libeigen3-dev /usr/include/eigen3/Eigen/Core
+}
+
 # A new build is for this machine's GPU, or without one for sm_90.
 need_cuda() {
   if ! command -v nvcc >/dev/null; then

@@ -120,3 +120,5 @@ option(SECATEUR_EMULATE_GPU "Run the GPU's tests on an emulator (needs -fsanitiz
 if(SECATEUR_EMULATE_GPU OR SECATEUR_ENABLE_CUDA)
   add_subdirectory(gpu)
 endif()
+
+add_subdirectory(reconstruct)

@@ -1,0 +1,15 @@
+find_cases(cases *.cpp EXCEPT eigen.cpp oracle.cpp)
+set_source_files_properties(oracle.cpp PROPERTIES COMPILE_OPTIONS "${long_running}")
+
+option(SECATEUR_TEST_BLAS "Also build the tests of reconstruction (needs OpenBLAS, LAPACKE and Eigen)" OFF)
+if(SECATEUR_TEST_BLAS)
+  find_library(OPENBLAS_LIBRARY openblas REQUIRED)
+  find_library(LAPACKE_LIBRARY lapacke REQUIRED)
+  find_package(Eigen3 3.4 REQUIRED NO_MODULE)
+  set(host_algebra ${LAPACKE_LIBRARY} ${OPENBLAS_LIBRARY})
+
+  add_executable(reconstruct ${cases} eigen.cpp oracle.cpp)
+  target_link_libraries(reconstruct PRIVATE test_support Eigen3::Eigen ${host_algebra})
+  add_test(NAME reconstruct COMMAND reconstruct)
+  set_tests_properties(reconstruct PROPERTIES LABELS slow)
+endif()
