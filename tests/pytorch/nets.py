@@ -98,3 +98,27 @@ def language_model(family="Llama", **options):
     config = getattr(transformers, f"{family}Config")(**sizes | options)
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(12, 20), nn.Linear(20, 12)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+def residual_net(depth):
+    return nn.Sequential(*(Residual() for _ in range(depth)))
+
+
+def correlated(*shape):
+    """Along the last axis, so that one weight can make up for another."""
+    x = torch.randn(shape)
+    return x + x.roll(1, -1) / 2 + x.mean(-1, keepdim=True) * 2
+
+
+def compressed(model, batches, solver=(), **rule):
+    recipe = {"rules": [{"correct": True} | rule]}
+    return secateur.compress(model, recipe, batches, progress=False, solver=dict(solver))

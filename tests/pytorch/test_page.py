@@ -19,7 +19,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.fixture(scope="module")
 def page():
-    text = (DOCS / "pytorch.md").read_text() + (DOCS / "migrating.md").read_text()
+    text = "".join((DOCS / f"{one}.md").read_text() for one in ("pytorch", "compress", "migrating"))
     names = {"secateur": secateur}
     exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
     return names
@@ -38,6 +38,13 @@ def test_the_wanda_example(page):
     model = conv_net()
     page["prune_by_wanda"](model, [pictures(seed)[0] for seed in range(2)])
     assert ((model[6].weight == 0).sum(1) == 256).all()
+
+
+def test_the_compression_example(page):
+    model = language_model()
+    codes = page["compress_language_model"](model, torch.randint(40, (8, 16))).convert()
+    assert len(codes) == 8
+    assert ((model.model.layers[0].mlp.up_proj.weight == 0).view(-1, 4).sum(1) >= 2).all()
 
 
 def test_the_lora_example(page):

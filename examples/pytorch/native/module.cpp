@@ -1,11 +1,13 @@
 #include "checkpoints.hpp"
 #include "globs.hpp"
 #include "kinds.hpp"
+#include "packing.hpp"
 #include "quantized.hpp"
 #include "ranges.hpp"
 #include "shrinking.hpp"
+#include "solvers.hpp"
 
-// One file, so that the kernels are built once. With a CUDA toolkit, nvcc compiles it.
+// All but the solvers, so that the kernels are built once. With a CUDA toolkit, nvcc compiles it.
 
 NB_MODULE(_native, scope) {
   using namespace native;
@@ -37,4 +39,6 @@ NB_MODULE(_native, scope) {
   bind_ranges(scope);
   bind_checkpoints(scope);
   bind_shrinking(scope);
+  bind_solvers(scope);
+  scope.def("pack_saved", pack_saved);
 }

@@ -59,17 +59,6 @@ inline void fake_quantize(shared_pruner& self, const std::string& name, bool act
   });
 }
 
-template <class T>
-nb::bytearray bytes_in(const sec::tensor_view<const T>& values) {
-  return nb::bytearray(values.data(), static_cast<std::size_t>(values.size()) * sizeof(T));
-}
-
-inline nb::tuple describe(const sec::quant_params<>& params) {
-  return nb::make_tuple(to_string(params.grid()), extents_of(params.units().block()),
-                        extents_of(params.units().grid()), bytes_in(params.scales()),
-                        bytes_in(params.zero_points()), params.tensor_scale()[0]);
-}
-
 inline nb::tuple describe(const sec::quantized_tensor<>& packed) {
   return nb::make_tuple(extents_of(packed.shape()), bytes_in(packed.codes()),
                         describe(packed.params()));
@@ -92,6 +81,24 @@ inline void fake_quantize_array(const std::string& recipe, nb::handle input, nb:
     sec::fake_quantize(ex, in.view(ex.space()), sec::params_for(ex, in, given),
                        out.view(ex.space()));
   });
+}
+
+/// Rounds a weight in place, with a scale for each block of these extents, and returns those.
+inline nb::tuple round_array(const std::string& recipe, nb::handle array,
+                             const std::vector<std::int64_t>& block, bool ignores_zeros) {
+  array_holder arrays;
+  const sec::any_tensor weight = arrays.view(array);
+  const sec::quantization given = quantization_in(recipe);
+  sec::params_options options;
+  options.scaled_in = sec::blocks{sec::shape(block)};
+  options.ignores_zeros = ignores_zeros;
+  return describe(run_on(weight.location(), [&](auto& ex) {
+    sec::cpu home{sec::cpu_options{1}};
+    const auto params = sec::params_for(ex, weight, given, options);
+    sec::fake_quantize(ex, weight.view(ex.space()), params, weight.view(ex.space()));
+    ex.wait();
+    return params.to(home);
+  }));
 }
 
 inline nb::tuple convert_array(const std::string& recipe, nb::handle input) {
@@ -140,16 +147,11 @@ inline void dequantize(const std::string& recipe, const std::vector<std::int64_t
                        double tensor_scale, nb::handle array) {
   array_holder arrays;
   const sec::any_tensor out = arrays.view(array);
-  const sec::any_grid grid = quantization_in(recipe).grid;
-  const sec::blocks unit{sec::shape(block)};
-  const sec::any_view<> steps = arrays.view(scales).view();
   sec::cpu home{sec::cpu_options{1}};
   const sec::quantized_tensor<> packed(
       home, arrays.view(codes).as<const std::uint8_t>(sec::host{}), out.shape(),
-      grid.is_integer() ? sec::quant_params<>(home, grid, unit, out.shape(), steps,
-                                              arrays.view(zero_points).view())
-                        : sec::quant_params<>(home, grid, unit, out.shape(), steps,
-                                              sec::nvfp4_scale{tensor_scale}));
+      params_from(quantization_in(recipe).grid, sec::blocks{sec::shape(block)}, out.shape(), scales,
+                  zero_points, tensor_scale));
   run_on(out.location(), [&](auto& ex) { sec::dequantize(ex, packed.to(ex), out); });
 }
 
@@ -159,6 +161,7 @@ inline void bind_quantized(nb::module_& scope) {
             nb::arg("earlier") = nb::none());
   scope.def("convert", convert);
   scope.def("fake_quantize_array", fake_quantize_array);
+  scope.def("round_array", round_array);
   scope.def("convert_array", convert_array);
   scope.def("activation_params", activation_params);
   scope.def("dequantize", dequantize);

@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "params.hpp"
 #include "pruners.hpp"
 
 // The ranges of quantization-aware training, between passes, pruners and ranks.
@@ -21,12 +22,6 @@ namespace native {
 struct any_params {
   std::variant<sec::quant_params<sec::host>, sec::quant_params<sec::device>> params;
 };
-
-/// A copy, with the executor, of what a variant holds.
-template <class Executor, class Variant>
-auto moved_to(Executor& ex, const Variant& held) {
-  return std::visit([&](const auto& one) { return one.to(ex); }, held);
-}
 
 template <class Executor>
 auto& quantizer_of(Executor& ex, sec::pruner& p, const std::string& name, bool activations) {
@@ -57,20 +52,13 @@ inline std::optional<any_params> params_of(shared_pruner& self, const std::strin
 /// Fixes a weight's scales, which are on the host.
 inline void set_params(shared_pruner& self, const std::string& name, nb::handle scales,
                        nb::handle zero_points, double tensor_scale) {
-  array_holder arrays;
-  const sec::any_view<> steps = arrays.view(scales).view();
-  const sec::any_view<> zeros = arrays.view(zero_points).view();
-  self.on(self.location(), [&](auto& ex, sec::pruner& p) {
-    const sec::any_grid grid =
-        p.weight_qat(ex, name).visit([](const auto& state) { return state.observer().grid(); });
-    const sec::tensor_plan& own = p.plan_of(name);
-    const sec::unit by = own.scaled_in.value();
-    sec::cpu home{sec::cpu_options{1}};
-    p.set_params(ex, name,
-                 grid.is_integer() ? sec::quant_params<>(home, grid, by, own.shape, steps, zeros)
-                                   : sec::quant_params<>(home, grid, by, own.shape, steps,
-                                                         sec::nvfp4_scale{tensor_scale}));
+  const sec::tensor_plan own = self.locked([&](sec::pruner& p) { return p.plan_of(name); });
+  const sec::any_grid grid = self.on(self.location(), [&](auto& ex, sec::pruner& p) {
+    return p.weight_qat(ex, name).visit([](const auto& state) { return state.observer().grid(); });
   });
+  const sec::quant_params<> params =
+      params_from(grid, own.scaled_in.value(), own.shape, scales, zero_points, tensor_scale);
+  self.on(self.location(), [&](auto& ex, sec::pruner& p) { p.set_params(ex, name, params); });
 }
 
 /// Takes the ranges of the model's weights as they are, unless they are frozen.

@@ -8,16 +8,19 @@ from ._functions import allocate, convert, fake_quantize, tighten
 from ._masks import Mask
 from ._native import Error, NanError, has_cuda
 from ._quantized import Quantized, QuantParams
-from ._reports import BudgetReport, RoundReport
+from ._reports import BudgetReport, CompressionReport, LayerReport, RoundReport
 
 if TYPE_CHECKING:
+    from ._compress import compress
     from ._couple import couple
     from ._pruner import Pruner
     from ._shrink import shrink
 
 __all__ = [
     "BudgetReport",
+    "CompressionReport",
     "Error",
+    "LayerReport",
     "Mask",
     "NanError",
     "Pruner",
@@ -25,6 +28,7 @@ __all__ = [
     "Quantized",
     "RoundReport",
     "allocate",
+    "compress",
     "convert",
     "couple",
     "fake_quantize",
@@ -38,7 +42,12 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Only these need PyTorch, so only they import that."""
-        homes = {"Pruner": "._pruner", "couple": "._couple", "shrink": "._shrink"}
+        homes = {
+            "Pruner": "._pruner",
+            "compress": "._compress",
+            "couple": "._couple",
+            "shrink": "._shrink",
+        }
         if name not in homes:
             raise AttributeError(f"module 'secateur' has no attribute {name!r}")
         return getattr(importlib.import_module(homes[name], __name__), name)

@@ -1,9 +1,9 @@
-"""Shows a pruner the inputs and outputs that its criteria keep statistics of."""
+"""Hears the inputs and outputs of layers, and shows a pruner those that its criteria need."""
 
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,23 +44,114 @@ def _before_projection(attention: Any, given: dict[str, Any]) -> Tensor:  # noqa
     return nn.MultiheadAttention.forward(twin, **own)[0]
 
 
-class _Calibration(TorchFunctionMode):
-    """As a mode it sees the products that call no module: those of stacked experts, and those of a
-    parent with its child's weight."""
+def _in_use(tracked: Tracked) -> object:
+    layer = tracked.layer
+    return layer.__dict__.get(tracked.attribute, layer._parameters.get(tracked.attribute))
 
-    def __init__(self, core: Core, plan: Mapping[str, Planned]) -> None:
+
+class Listener(TorchFunctionMode):
+    """Hears the inputs of weights, within `listening`. As a mode it sees the products that call no
+    module: those of stacked experts, and those of a parent with its child's weight."""
+
+    #: Whether it wants every call of a function, and not only the products of its weights.
+    sees_all = False
+
+    def __init__(self, plan: Mapping[str, Planned]) -> None:
         super().__init__()
-        self.core, self.plan, self.padding = core, plan, Padding()
+        self.plan, self.padding = plan, Padding()
         self.by_shape: dict[tuple[int, ...], list[Tracked]] = {}
 
-    def add(self, tracked: Tracked, x: Tensor, real: Tensor | None = None) -> None:
+    def hear(self, tracked: Tracked, x: Tensor, real: Tensor | None, expert: int | None) -> None:
+        """`real` tells the rows from padding. A stack's input is one expert's, or else has the
+        experts as its first axis."""
+        raise NotImplementedError
+
+    def see_call(
+        self, tracked: Tracked, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        features = 1 - len(self.plan[tracked.name].shape)
+        if not isinstance(module, nn.MultiheadAttention):
+            for x in [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)][:1]:
+                self.hear(tracked, x, self.padding.real_rows(x, features), None)
+            return
+        given = arguments_of(module, args, kwargs)
+        if module is not tracked.layer:
+            with torch.no_grad():
+                x = _before_projection(module, given)
+            self.hear(tracked, x, self.padding.real_rows(given["query"]), None)
+            return
+        keys = _PROJECTED.get(tracked.attribute, ["query", "key", "value"])
+        for x in {id(given[key]): given[key] for key in keys}.values():
+            self.hear(tracked, x, self.padding.real_rows(x), None)
+
+    def hide_padding(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """A router shuffles the tokens, after which no mask would fit them."""
+        if not args or not isinstance(x := args[0], Tensor) or not x.is_floating_point():
+            return None
+        real = self.padding.real_rows(x)
+        return None if real is None else (x.masked_fill(~real.unsqueeze(-1), 0), *args[1:])
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:  # noqa: ANN401
+        given = kwargs or {}
+        if func is functional.linear:
+            named = dict(zip(("input", "weight"), args, strict=False)) | given
+            self._see_product(named["input"], named["weight"], -1)
+        elif func in _PRODUCTS and len(args) > 1 and min(args[0].ndim, args[1].ndim) > 1:
+            self._see_product(args[0], args[1], -2)
+            self._see_product(args[1].mT, args[0], -1)
+        return func(*args, **given)
+
+    def _owner_of(self, operand: Tensor) -> tuple[Tracked, Tensor] | None:
+        """The weight that it is, or is a view of."""
+        whole = operand if operand._base is None else operand._base
+        owners = [one for one in self.by_shape.get(whole.shape, ()) if whole is _in_use(one)]
+        # Of layers that share it, the one that is being called.
+        owners.sort(key=lambda one: not self.padding.is_within(one.layer))
+        return (owners[0], whole) if owners else None
+
+    def _see_product(self, x: Tensor, operand: Tensor, summed: int) -> None:
+        if operand.is_nested or operand.ndim < 2 or (found := self._owner_of(operand)) is None:
+            return
+        tracked, weight = found
+        planned = self.plan[tracked.name]
+        if weight.ndim == 2:
+            inputs = 0 if planned.kind == Kind.transposed_linear else 1
+            fits = (
+                operand.stride(summed) == weight.stride(inputs)
+                and x.shape[-1] == weight.shape[inputs]
+            )
+            if fits and not self.padding.is_within(tracked.layer):  # its hook has seen that
+                self.hear(tracked, x, self.padding.real_rows(x), None)
+        elif operand.ndim == 2:
+            expert = (operand.storage_offset() - weight.storage_offset()) // weight.stride(0)
+            self.hear(tracked, x, None, int(expert))
+        else:
+            self.hear(tracked, x, None, None)
+
+
+class Calibration(Listener):
+    """Adds what it hears to a pruner's statistics."""
+
+    def __init__(self, core: Core, plan: Mapping[str, Planned]) -> None:
+        super().__init__(plan)
+        self.core = core
+
+    def hear(self, tracked: Tracked, x: Tensor, real: Tensor | None, expert: int | None) -> None:
         """Rows that are zero add nothing."""
         x = torch.cat(x.unbind()) if x.is_nested else x.detach().to_dense()
         planned = self.plan[tracked.name]
-        is_stack = planned.kind.name.startswith("stacked")
-        features = -1 if is_stack else 1 - len(planned.shape)
         if real is not None:
-            x = x.masked_fill(~real.unsqueeze(features), 0)
+            x = x.masked_fill(~real.unsqueeze(planned.features), 0)
+        if expert is not None:
+            norms = x.reshape(-1, x.shape[-1]).double().norm(dim=0)
+            x = norms.new_zeros((planned.shape[0], 1, len(norms)))
+            x[expert] = norms
         self._accumulate(planned, x)
 
     def _accumulate(self, planned: Planned, x: Tensor) -> None:
@@ -94,79 +185,6 @@ class _Calibration(TorchFunctionMode):
         with torch.no_grad():
             self._accumulate(planned, activation(y.clone()))  # it may work in place
 
-    def see_call(
-        self, tracked: Tracked, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        features = 1 - len(self.plan[tracked.name].shape)
-        if not isinstance(module, nn.MultiheadAttention):
-            for x in [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)][:1]:
-                self.add(tracked, x, self.padding.real_rows(x, features))
-            return
-        given = arguments_of(module, args, kwargs)
-        if module is not tracked.layer:
-            with torch.no_grad():
-                x = _before_projection(module, given)
-            self.add(tracked, x, self.padding.real_rows(given["query"]))
-            return
-        keys = _PROJECTED.get(tracked.attribute, ["query", "key", "value"])
-        for x in {id(given[key]): given[key] for key in keys}.values():
-            self.add(tracked, x, self.padding.real_rows(x))
-
-    def hide_padding(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """A router shuffles the tokens, after which no mask would fit them."""
-        if not args or not isinstance(x := args[0], Tensor) or not x.is_floating_point():
-            return None
-        real = self.padding.real_rows(x)
-        return None if real is None else (x.masked_fill(~real.unsqueeze(-1), 0), *args[1:])
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:  # noqa: ANN401
-        given = kwargs or {}
-        if func is functional.linear:
-            named = dict(zip(("input", "weight"), args, strict=False)) | given
-            self._see_product(named["input"], named["weight"], -1)
-        elif func in _PRODUCTS and len(args) > 1 and min(args[0].ndim, args[1].ndim) > 1:
-            self._see_product(args[0], args[1], -2)
-            self._see_product(args[1].mT, args[0], -1)
-        return func(*args, **given)
-
-    def _owner_of(self, operand: Tensor) -> tuple[Tracked, Tensor] | None:
-        """The weight that it is, or is a view of."""
-        whole = operand if operand._base is None else operand._base
-        for tracked in self.by_shape.get(whole.shape, ()):
-            layer = tracked.layer
-            if whole is layer.__dict__.get(
-                tracked.attribute, layer._parameters.get(tracked.attribute)
-            ):
-                return tracked, whole
-        return None
-
-    def _see_product(self, x: Tensor, operand: Tensor, summed: int) -> None:
-        if operand.is_nested or operand.ndim < 2 or (found := self._owner_of(operand)) is None:
-            return
-        tracked, weight = found
-        planned = self.plan[tracked.name]
-        if weight.ndim == 2:
-            inputs = 0 if planned.kind == Kind.transposed_linear else 1
-            fits = (
-                operand.stride(summed) == weight.stride(inputs)
-                and x.shape[-1] == weight.shape[inputs]
-            )
-            if fits and not self.padding.is_within(tracked.layer):  # its hook has seen that
-                self.add(tracked, x, self.padding.real_rows(x))
-        elif operand.ndim == 2:
-            expert = (operand.storage_offset() - weight.storage_offset()) // weight.stride(0)
-            norms = x.new_zeros((len(weight), 1, x.shape[-1]), dtype=torch.float64)
-            norms[expert] = x.detach().reshape(-1, x.shape[-1]).double().norm(dim=0)
-            self.add(tracked, norms)
-        else:
-            self.add(tracked, x)
-
 
 @contextlib.contextmanager
 def _one_expert_at_a_time(layer: nn.Module) -> Iterator[None]:
@@ -182,27 +200,19 @@ def _one_expert_at_a_time(layer: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching(
-    core: Core, ranked: Sequence[tuple[Planned, Tracked]], activation: Callable[[Tensor], Tensor]
+def listening(
+    seen: Listener, weights: Iterable[Tracked], others: Iterable[Tracked] = ()
 ) -> Iterator[None]:
-    # An embedding may share a linear layer's weight, and a layer may have several names.
-    layers = {
-        (tracked.layer, tracked.attribute): tracked
-        for planned, tracked in ranked
-        if planned.kind != Kind.embedding or planned.statistic == "outputs"
-    }
-    seen = _Calibration(core, {planned.name: planned for planned, _ in ranked})
+    """`others` are those whose inputs are not wanted, but whose padding is."""
+    # A layer may have several names.
+    layers = {(tracked.layer, tracked.attribute): tracked for tracked in weights}
     above: dict[nn.Module, None] = {}
-    for tracked in layers.values():
+    for tracked in (*layers.values(), *others):
         root, path, _ = tracked.place
         found = (descend(root, path[:depth]) for depth in range(len(path) + 1))
         above |= dict.fromkeys(one for one in found if one is not None)
     with contextlib.ExitStack() as stack:
-        if core.world is not None:
-            core.measured, core.refusal = [one.name for one in layers.values()], None
-            stack.callback(core.measured.clear)
-            stack.callback(core.native.drop_measured)
-        if layers:  # code that was compiled earlier would not call the hooks
+        if above:  # code that was compiled earlier would not call the hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(seen.padding.following(above))
         for module in above:
@@ -211,18 +221,9 @@ def watching(
         for (layer, _), tracked in layers.items():
             root, path, _ = tracked.place
             planned = seen.plan[tracked.name]
-            is_stack = planned.kind.name.startswith("stacked")
-            if planned.statistic == "outputs":
-                if is_stack or tracked.attribute != "weight":
-                    raise Error(
-                        f'secateur: no module returns the outputs of "{tracked.name}"; exclude it'
-                    )
-                after = functools.partial(seen.see_result, planned, activation)
-                stack.enter_context(layer.register_forward_hook(after, prepend=True))
-                continue
-            if is_stack or len(planned.shape) == 2:
+            if planned.is_stack or len(planned.shape) == 2:
                 seen.by_shape.setdefault(planned.shape, []).append(tracked)
-            if is_stack:
+            if planned.is_stack:
                 stack.enter_context(_one_expert_at_a_time(layer))
                 continue
             parent = descend(root, path[:-1])
@@ -230,7 +231,37 @@ def watching(
                 layer = parent
             hook = functools.partial(seen.see_call, tracked)
             stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
-        if seen.by_shape:
+        if seen.by_shape or seen.sees_all:
             stack.enter_context(seen)
+        yield
+
+
+@contextlib.contextmanager
+def watching(
+    core: Core, ranked: Sequence[tuple[Planned, Tracked]], activation: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
+    # An embedding may share a linear layer's weight, and a layer may have several names.
+    layers = {
+        (tracked.layer, tracked.attribute): tracked
+        for planned, tracked in ranked
+        if planned.kind != Kind.embedding or planned.statistic == "outputs"
+    }.values()
+    seen = Calibration(core, {planned.name: planned for planned, _ in ranked})
+    by_outputs = [one for one in layers if seen.plan[one.name].statistic == "outputs"]
+    by_inputs = [one for one in layers if seen.plan[one.name].statistic != "outputs"]
+    with contextlib.ExitStack() as stack:
+        if core.world is not None:
+            core.measured, core.refusal = [one.name for one in layers], None
+            stack.callback(core.measured.clear)
+            stack.callback(core.native.drop_measured)
+        stack.enter_context(listening(seen, by_inputs, by_outputs))
+        for tracked in by_outputs:
+            planned = seen.plan[tracked.name]
+            if planned.is_stack or tracked.attribute != "weight":
+                raise Error(
+                    f'secateur: no module returns the outputs of "{tracked.name}"; exclude it'
+                )
+            after = functools.partial(seen.see_result, planned, activation)
+            stack.enter_context(tracked.layer.register_forward_hook(after, prepend=True))
         yield
         core.meet()

@@ -40,19 +40,19 @@ class Loans:
     def __init__(self) -> None:
         self._undo: list[tuple[nn.Module, str, bool, object]] = []
 
-    def _set(self, module: nn.Module, key: str, value: object) -> None:
+    def hide(self, module: nn.Module, key: str, value: object) -> None:
         self._undo.append((module, key, key in module.__dict__, module.__dict__.get(key)))
         module.__dict__[key] = value
 
     def lend(
         self, layer: nn.Module, attribute: str, value: Tensor | None, note: object = None
     ) -> None:
-        self._set(layer, _LENT + attribute, note)
+        self.hide(layer, _LENT + attribute, note)
         lists: Any = layer._modules.get("parametrizations")
         if lists is not None and attribute in lists:  # its property would come first
-            self._set(lists[attribute], "forward", functools.partial(_same, value))
+            self.hide(lists[attribute], "forward", functools.partial(_same, value))
         else:
-            self._set(layer, attribute, value)
+            self.hide(layer, attribute, value)
 
     def end(self) -> None:
         """It can be called again, if it is interrupted."""

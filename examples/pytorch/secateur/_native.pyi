@@ -117,6 +117,44 @@ class ChannelClasses:
         self, tensors: Sequence[tuple[Sequence[int], Sequence[int], int]], going: Sequence[int], /
     ) -> list[ShrinkPlan]: ...
 
+class SolverOptions:
+    damping: float
+    own_damping: float
+    aim: float
+    activation_order: bool
+    scale_candidates: int
+    polish_passes: int
+    admm_steps: int
+    admm_penalty: float
+    refit_steps: int
+
+class SolverReport:
+    error: float
+    plain_error: float
+    tokens: int
+    fell_back: bool
+    note: str
+
+class Goal:
+    recipe: str | None
+    unit: Sequence[int] | None
+    per: Sequence[int] | None
+    within: Mask | None
+    output_axis: int
+
+class Solver:
+    def __init__(self, features: int, /) -> None: ...
+    def add(self, inputs: object, dense_inputs: object, residuals: object, /) -> None: ...
+    def solve(
+        self,
+        weight: object,
+        goal: Goal,
+        scales: tuple[object, object, float] | None,
+        method: str,
+        options: SolverOptions,
+        /,
+    ) -> tuple[Mask | None, tuple[Any, ...] | None, SolverReport]: ...
+
 def nonzero_channels(values: object, axis: int, groups: int, /) -> list[int]: ...
 def rules_of(model: Model, recipe: str, /) -> dict[str, tuple[int, bool]]: ...
 def start_executors(threads: int, forked: bool, /) -> None: ...
@@ -156,6 +194,10 @@ def guess_kinds(
 ) -> list[tuple[Kind, bool]]: ...
 def convert(pruner: Pruner, model: Model, /) -> dict[str, tuple[Any, ...]]: ...
 def fake_quantize_array(recipe: str, values: object, out: object, /) -> None: ...
+def round_array(
+    recipe: str, weight: object, block: Sequence[int], ignores_zeros: bool, /
+) -> tuple[Any, ...]: ...
+def pack_saved(pruner: Pruner, model: Model, path: str | PathLike[str], /) -> list[str]: ...
 def convert_array(recipe: str, values: object, /) -> tuple[Any, ...]: ...
 def activation_params(pruner: Pruner, name: str, /) -> tuple[Any, ...] | None: ...
 def dequantize(

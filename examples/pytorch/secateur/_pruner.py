@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, Self, TypeVar, cast
@@ -32,7 +33,7 @@ from ._native import Error
 from ._optimizers import elementwise_state, parameters_of
 from ._quantized import Quantized, QuantParams, convert_all, params_from
 from ._recipes import Recipe, to_json
-from ._reports import RoundReport, plan_of
+from ._reports import CompressionReport, RoundReport, plan_of
 from ._rewinding import Scheduler
 from ._roles import describe
 from ._views import gradients_of, is_plain, views
@@ -46,6 +47,9 @@ class Pruner(Attachment):
     The pruner lives on the model until `remove`, and is copied and pickled with it. It keeps pruned
     weights at zero whoever writes them, and follows them from device to device and into wrappers.
     """
+
+    #: What `compress` did to each weight, if that made this pruner. Checkpoints do not have it.
+    report: CompressionReport | None = None
 
     def __init__(
         self,
@@ -324,6 +328,22 @@ class Pruner(Attachment):
             self._holder.assign(name, packed.dequantize(weight.new_empty(packed.shape)))
         self._core.note_rounding()
         self._holder.check()
+
+    def pack_saved(self, path: str | PathLike[str]) -> None:
+        """Makes a saved copy of the model a packed one, in place, with this pruner's own codes and
+        scales. It is a safetensors file, an index or a folder, saved after `compress` or
+        `round_weights`. `secateur export` takes the result."""
+        tensors = self._holder.current() | self._holder.effective(self._core.quantized)
+        self._holder.check()
+        if self._core.shards:
+            raise Error("secateur: packing needs the whole model, but it is sharded")
+        weights = {name: one.detach().cpu().contiguous() for name, one in tensors.items()}
+        if missing := _native.pack_saved(self._engine, views(weights), path):
+            warnings.warn(
+                f"secateur: {path} has no tensor with the values of {len(missing)} quantized "
+                f'weights, such as "{missing[0]}"; if it has them in another form, they stay dense',
+                stacklevel=2,
+            )
 
     # Saving
 

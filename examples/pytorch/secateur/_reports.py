@@ -27,6 +27,40 @@ class RoundReport:
     pruned: int
 
 
+@dataclass(frozen=True)
+class LayerReport:
+    """What `compress` did to one weight."""
+
+    name: str
+    #: The norm of the change in the layer's outputs on the calibration data, over the norm of those
+    #: outputs. None if it has not been measured.
+    error: float | None = None
+    #: The same, had the weights only been zeroed and rounded.
+    plain_error: float | None = None
+    #: The rows of input that it saw, without padding.
+    tokens: int = 0
+    #: Whether it, or one of its experts or groups, was to be corrected and is not.
+    fell_back: bool = False
+    #: All that was unusual.
+    note: str = ""
+
+
+class CompressionReport(dict[str, LayerReport]):
+    """By the names of the weights, in the order of the work. It prints as a table."""
+
+    def __str__(self) -> str:
+        def shown(error: float | None) -> str:
+            return f"{'-' if error is None else format(error, '.4f'):>7}"
+
+        width = max(map(len, ["weight", *self]))
+        rows = [
+            f"{name:{width}} {shown(one.error)} {shown(one.plain_error)} {one.tokens:8}  {one.note}"
+            for name, one in self.items()
+        ]
+        head = f"{'weight':{width}} {'error':>7} {'plain':>7} {'tokens':>8}"
+        return "\n".join(row.rstrip() for row in (head, *rows))
+
+
 class Planned(NamedTuple):
     name: str
     #: The first name of a shared weight.
@@ -55,6 +89,15 @@ class Planned(NamedTuple):
     axes: tuple[int, int, int | None]
     groups: int
     bias: str
+
+    @property
+    def is_stack(self) -> bool:
+        return self.kind.name.startswith("stacked")
+
+    @property
+    def features(self) -> int:
+        """The axis of its layer's input that the weight's inputs are on, from the end."""
+        return -1 if self.is_stack else 1 - len(self.shape)
 
 
 def plan_of(pruner: _native.Pruner) -> list[Planned]:

@@ -25,7 +25,7 @@ def untracked(tensor: Tensor) -> Tensor:
     return cast(Tensor, _DATA.__get__(tensor))
 
 
-def _version_of(tensor: Tensor | None) -> int:
+def version_of(tensor: Tensor | None) -> int:
     return -1 if tensor is None or tensor.is_inference() else tensor._version
 
 
@@ -166,9 +166,9 @@ class Watch:
 
     def _stamp_of(self, tensor: Tensor) -> tuple[object, ...]:
         exposure = self._exposure
-        aliases = [_version_of(one()) for one in exposure.aliases] if exposure.aliases else None
+        aliases = [version_of(one()) for one in exposure.aliases] if exposure.aliases else None
         address = local(tensor).data_ptr() if tensor.layout is torch.strided else 0
-        return address, tensor.numel(), exposure.count, _version_of(tensor), aliases
+        return address, tensor.numel(), exposure.count, version_of(tensor), aliases
 
     def _word_in(self, tensor: Tensor) -> Any:  # noqa: ANN401
         """The memory of the probe. Writing through NumPy or a pointer leaves no other trace."""

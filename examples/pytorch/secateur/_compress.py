@@ -1,0 +1,153 @@
+"""One-shot compression that corrects the remaining weights from calibration data."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Mapping
+from os import PathLike
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm  # type: ignore[import-untyped]
+
+from . import _native, _ranks
+from ._arrays import export
+from ._compression import Compression
+from ._journal import Journal, fingerprint
+from ._modules import find_slots, unwrap
+from ._native import Error, Kind
+from ._passes import Batch, arguments_from, device_from, evaluating
+from ._pruner import Pruner
+from ._recipes import Recipe, to_json
+from ._reports import CompressionReport, LayerReport, plan_of
+from ._solving import Outcome, options_from
+from ._views import is_plain
+
+
+def _tied_heads(pruner: Pruner) -> list[str]:
+    """Those that a rule would fit to their inputs without naming them, and ruin the embedding."""
+    plan, rules = plan_of(pruner._engine), pruner.recipe["rules"]
+    tables = {one.owner for one in plan if one.kind == Kind.embedding}
+    found = []
+    for one in plan:
+        is_fitted = one.correct is not None or one.statistic == "inputs"
+        if one.owner in tables and one.kind == Kind.head and is_fitted and one.rule is not None:
+            names = {other.name for other in plan if other.owner == one.owner}
+            found += [one.name] if names.isdisjoint(rules[one.rule].get("names", ())) else []
+    return found
+
+
+def _pruner_for(model: nn.Module, recipe: Recipe) -> tuple[Pruner, CompressionReport]:
+    if Pruner.of(model):
+        raise Error("secateur: the model has a pruner; call Pruner.of(model)[0].remove() first")
+    if any(_ranks.is_sharded(one) for one in model.parameters()):
+        raise Error("secateur: compress needs the whole model, but it is sharded")
+    pruner = Pruner(model, recipe, distributed=False)
+    if heads := _tied_heads(pruner):
+        pruner.remove()
+        rules = [*pruner.recipe["rules"], {"names": heads, "exclude": True}]
+        pruner = Pruner(model, pruner.recipe | {"rules": rules}, distributed=False)
+    note = "left dense, since it is also the embedding; a rule that gives its full name takes it"
+    return pruner, CompressionReport({name: LayerReport(name, note=note) for name in heads})
+
+
+def _journal_for(
+    work: Compression, folder: str | PathLike[str] | None, solver: Mapping[str, float]
+) -> Journal:
+    tensors = (slot.get() for slot in find_slots(work.pruner.model).values())
+    settings = to_json([work.pruner.recipe, sorted(solver.items()), [s.name for s in work.stages]])
+    job = fingerprint(settings, filter(is_plain, tensors), work.passes.batches)
+    size = sum(one.places[0].get().nbytes for one in work.targets.values())
+    return Journal(folder, job, size + size // 8)
+
+
+def _hand_over(pruner: Pruner, outcomes: Mapping[str, Outcome]) -> None:
+    """Gives the pruner the masks and scales. It writes no weight."""
+    for name, one in outcomes.items():
+        if one.mask is not None:
+            pruner._engine.set_mask(name, one.mask._bits)
+        if (params := one.params) is not None:
+            columns = export(params.scales), export(params.zero_points)
+            _native.set_params(pruner._engine, name, *columns, params.tensor_scale)
+    pruner._engine.finish()
+
+
+def _write_weights(work: Compression, outcomes: Mapping[str, Outcome]) -> None:
+    """It can be called again, if it is interrupted."""
+    holder = work.pruner._holder
+    for name, one in outcomes.items():
+        if work.plan[name].correct is not None or work.plan[name].quantized:
+            holder.assign(name, one.values.to(work.passes.home))
+    holder.masks_changed()
+    work.pruner.apply()
+    work.pruner._core.note_rounding()
+
+
+def _warn_of_fallbacks(report: CompressionReport) -> None:
+    if found := [one for one in report.values() if one.fell_back]:
+        warnings.warn(
+            f"secateur: {len(found)} of {len(report)} weights fell back to a plainer method, such "
+            f'as "{found[0].name}" ({found[0].note}); see the pruner\'s report',
+            stacklevel=3,
+        )
+
+
+def compress(
+    model: nn.Module,
+    recipe: Recipe,
+    batches: Iterable[Batch],
+    *,
+    device: str | torch.device | None = None,
+    work_folder: str | PathLike[str] | None = None,
+    progress: bool = True,
+    solver: Mapping[str, float] = {},
+) -> Pruner:
+    """Carries out the whole recipe in place, block by block, and corrects the weights of the rules
+    that have `"correct"`. Returns the pruner, with the masks, the scales and a `report`.
+
+    A batch is a tensor, a tuple of arguments or a dictionary of keywords. With a `device`, the
+    model stays where it is and each block visits that in turn. `solver` overrides the solvers'
+    options.
+
+    The model is written only at the very end. Until then finished blocks are in `work_folder`, and
+    the same call goes on from them. By default that is a temporary folder, which an error names.
+    """
+    model, arguments, options = unwrap(model), arguments_from(batches), options_from(solver)
+    place = device_from(device)
+    pruner, report = _pruner_for(model, recipe)
+    journal = None
+    try:
+        plan = plan_of(pruner._engine)
+        pruner._holder.require_assignable(one.name for one in plan if one.correct or one.quantized)
+        pruner._training.remove()
+        with evaluating(model):
+            work = Compression(pruner, arguments, place, options)
+            journal = _journal_for(work, work_folder, solver)
+            total = len(work.stages)
+            with tqdm(desc="secateur", total=total, unit="block", disable=not progress) as bar:
+                for stage in work.run(journal):
+                    bar.set_postfix_str(stage.name, refresh=False)
+                    bar.update()
+            outcomes = {k: one for n in range(total) for k, one in journal.outcomes(n).items()}
+            _hand_over(pruner, outcomes)
+            pruner._training.install()
+            if pruner._core.has_streams:
+                work.calibrate_activations()
+    except BaseException as error:
+        pruner.remove()
+        if journal is not None:
+            journal.close(is_finished=False)
+            if journal.has(0):
+                error.add_note(
+                    "secateur: the model is unchanged. To go on from the finished blocks, call "
+                    f"compress again with work_folder={str(journal.folder)!r}"
+                )
+        raise
+    while pruner.report is None:
+        with contextlib.suppress(KeyboardInterrupt):  # stopping now would leave half a model
+            _write_weights(work, outcomes)
+            pruner.report = CompressionReport(
+                {k: one.report for k, one in outcomes.items()} | report
+            )
+    journal.close(is_finished=True)
+    _warn_of_fallbacks(pruner.report)
+    return pruner
