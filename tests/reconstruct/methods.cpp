@@ -1,5 +1,4 @@
 #include <cmath>
-#include <numeric>
 
 #include "layers.hpp"
 
@@ -20,12 +19,6 @@ sec::solver_options textbook(sec::correction method) {
 }
 
 matrix textbook_gram(const matrix& x) { return damped_gram(x, 0.01, 0.002); }
-
-extents in_order(std::int64_t count) {
-  extents order(count);
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
 
 /// As the papers round to symmetric int4, with one scale for each group of 16 in a row.
 double to_int4(const matrix& scales, std::int64_t row, std::int64_t column, double value) {
@@ -58,10 +51,7 @@ TEST_CASE("the sweep gives GPTQ's weights, in either order and on every executor
     const solved got = workshop(ex).solve(x, w, int4_in_groups(), options);
     std::optional<matrix>& expected = wanted[by_size ? 1 : 0];
     if (!expected) {
-      extents order = in_order(272);
-      std::stable_sort(order.begin(), order.end(), [&](std::int64_t a, std::int64_t b) {
-        return by_size && h(a, a) > h(b, b);
-      });
+      const extents order = order_by(272, [&](std::int64_t i) { return by_size ? -h(i, i) : 0; });
       const matrix scales = scales_of(got);
       expected =
           surgeon(w, h, order, 1, {}, [&](std::int64_t row, std::int64_t column, double value) {
@@ -69,7 +59,8 @@ TEST_CASE("the sweep gives GPTQ's weights, in either order and on every executor
           });
     }
     CHECK(share_apart(got.weights, *expected) < 0.03);
-    CHECK(got.report().error == doctest::Approx(output_error(*expected, w, x)).epsilon(0.002));
+    CHECK(got.report().error ==
+          doctest::Approx(output_error(*expected, w, x)).epsilon(0.01).scale(0));
     CHECK(got.report().note() == "");
   }
 }
@@ -85,26 +76,24 @@ TEST_CASE("the sweep gives SparseGPT's weights under 2:4, also while it rounds")
     options.activation_order = false;
     const solved got = workshop().solve(x, w, wanted, options);
     const matrix scales = rounds ? scales_of(got) : matrix(1, 1);
-    matrix kept(w.rows, w.columns);
-    const auto decide = [&](std::int64_t first, const matrix& now,
-                            const std::vector<double>& costs) {
-      for (std::int64_t row = 0; row < w.rows; ++row) {
-        const auto cost = [&](std::int64_t i) {
-          return std::pow(now(row, first + i), 2) * costs[i];
-        };
-        extents ranked = in_order(4);
-        std::stable_sort(ranked.begin(), ranked.end(),
-                         [&](std::int64_t a, std::int64_t b) { return cost(a) > cost(b); });
-        kept(row, first + ranked[0]) = kept(row, first + ranked[1]) = 1;
-      }
-    };
-    const matrix expected = surgeon(w, textbook_gram(x), in_order(144), 4, decide,
-                                    [&](std::int64_t row, std::int64_t column, double value) {
-                                      value *= kept(row, column);
-                                      return rounds ? to_int4(scales, row, column, value) : value;
-                                    });
+    const matrix expected = sparse_gpt(
+        w, textbook_gram(x), 2, 4, [&](std::int64_t row, std::int64_t column, double value) {
+          return rounds ? to_int4(scales, row, column, value) : value;
+        });
     CHECK(share_apart(got.weights, expected) < 0.05);
   }
+}
+
+TEST_CASE("under a share, the sweep loses less than SparseGPT's one choice for a block") {
+  random source(17);
+  const matrix x = activations(source, 200, 96);
+  const matrix w = gaussian(source, 20, 96);
+  sec::solver_options options = textbook(sec::correction::sweep);
+  options.activation_order = false;
+  const solved got = workshop().solve(x, w, goal{sec::per_row{0.75}}, options);
+  const matrix once = sparse_gpt(w, textbook_gram(x), 24, 96,
+                                 [](std::int64_t, std::int64_t, double value) { return value; });
+  CHECK(output_error(got.weights, w, x) < 0.95 * output_error(once, w, x));
 }
 
 TEST_CASE("ADMM gives the paper's weights") {
@@ -196,7 +185,9 @@ TEST_CASE("aiming fits the dense outputs and the residual") {
   wanted.budget = sec::sparsity{0.5};
   const solved pruned = shop.solve(solver, transposed(w), wanted, options);
   CHECK(pruned.report().error ==
-        doctest::Approx(output_error(transposed(pruned.weights), w + step, x)).epsilon(1e-3));
+        doctest::Approx(output_error(transposed(pruned.weights), w + step, x))
+            .epsilon(1e-3)
+            .scale(0));
 }
 
 TEST_CASE("searching scales and polishing each lower the error") {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace test {
 namespace {
@@ -30,11 +31,8 @@ void eliminate(matrix& inverse, std::int64_t column) {
 }
 
 flags largest(const matrix& scores, double share) {
-  extents order(scores.values.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](std::int64_t a, std::int64_t b) {
-    return std::abs(scores.values[a]) < std::abs(scores.values[b]);
-  });
+  const extents order = order_by(std::ssize(scores.values),
+                                 [&](std::int64_t i) { return std::abs(scores.values[i]); });
   flags kept(order.size(), true);
   for (std::int64_t i = 0; i < std::llrint(share * static_cast<double>(order.size())); ++i) {
     kept[order[i]] = false;
@@ -94,6 +92,15 @@ matrix inverse(matrix a) {
 }
 
 double distance(const matrix& a, const matrix& b) { return norm_of(a - b) / norm_of(b); }
+
+extents order_by(std::int64_t count, const std::function<double(std::int64_t)>& key) {
+  extents order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(), [&](std::int64_t a, std::int64_t b) {
+    return std::pair(key(a), a) < std::pair(key(b), b);
+  });
+  return order;
+}
 
 matrix gaussian(random& source, std::int64_t rows, std::int64_t columns, double scale) {
   matrix result(rows, columns);
@@ -160,7 +167,7 @@ matrix least_squares(const matrix& w, const matrix& h, const flags& kept) {
 matrix surgeon(
     matrix w, const matrix& h, const extents& order, std::int64_t run,
     const std::function<void(std::int64_t, const matrix&, const std::vector<double>&)>& decide,
-    const std::function<double(std::int64_t, std::int64_t, double)>& settle) {
+    const settlement& settle) {
   matrix open = inverse(h);
   for (std::int64_t place = 0; place < w.columns; ++place) {
     if (decide && place % run == 0) {
@@ -184,6 +191,24 @@ matrix surgeon(
     eliminate(open, column);
   }
   return w;
+}
+
+matrix sparse_gpt(const matrix& w, const matrix& h, std::int64_t keep, std::int64_t run,
+                  const settlement& settle) {
+  matrix kept(w.rows, w.columns);
+  const auto decide = [&](std::int64_t first, const matrix& now, const std::vector<double>& costs) {
+    for (std::int64_t row = 0; row < w.rows; ++row) {
+      const extents ranked = order_by(
+          run, [&](std::int64_t i) { return -std::pow(now(row, first + i), 2) * costs[i]; });
+      for (std::int64_t i = 0; i < keep; ++i) {
+        kept(row, first + ranked[i]) = 1;
+      }
+    }
+  };
+  return surgeon(w, h, order_by(w.columns, [](std::int64_t) { return 0; }), run, decide,
+                 [&](std::int64_t row, std::int64_t column, double value) {
+                   return settle(row, column, value * kept(row, column));
+                 });
 }
 
 matrix admm(const matrix& w, const matrix& h, double share, int steps, double penalty) {

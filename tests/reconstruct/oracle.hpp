@@ -36,6 +36,9 @@ matrix inverse(matrix a);
 /// |a - b| / |b|
 double distance(const matrix& a, const matrix& b);
 
+/// The indices from 0 to `count` by rising key, and among equals the lowest first.
+extents order_by(std::int64_t count, const std::function<double(std::int64_t)>& key);
+
 /// Standard normal, times `scale`, and held exactly by a float.
 matrix gaussian(random& source, std::int64_t rows, std::int64_t columns, double scale = 1);
 /// [tokens, features], correlated and of very different sizes, as a model's are.
@@ -49,13 +52,20 @@ double output_error(const matrix& q, const matrix& w, const matrix& x);
 /// The weights that lose least under `h`, with zeros wherever `kept` has none.
 matrix least_squares(const matrix& w, const matrix& h, const flags& kept);
 
+/// Gives the final value of a weight from its row, its column and its corrected value.
+using settlement = std::function<double(std::int64_t, std::int64_t, double)>;
+
 /// Optimal Brain Surgeon, one column at a time, in runs of `run`. `decide(first, w, costs)` is
 /// given the place in `order` of each run, and what a unit of error would cost in each of its
-/// columns. `settle(row, column, value)` gives the final value of a weight.
+/// columns.
 matrix surgeon(
     matrix w, const matrix& h, const extents& order, std::int64_t run,
     const std::function<void(std::int64_t, const matrix&, const std::vector<double>&)>& decide,
-    const std::function<double(std::int64_t, std::int64_t, double)>& settle);
+    const settlement& settle);
+
+/// The same from left to right, where each row keeps `keep` of a run when it gets there.
+matrix sparse_gpt(const matrix& w, const matrix& h, std::int64_t keep, std::int64_t run,
+                  const settlement& settle);
 
 /// ADMM with a share that grows as a cube over the first three quarters of the steps.
 matrix admm(const matrix& w, const matrix& h, double share, int steps, double penalty);

@@ -47,6 +47,7 @@ TEST_CASE("dead inputs keep their weights, and are the first to go") {
   const matrix w = gaussian(source, 6, 20);
   sec::solver_options undamped;
   undamped.damping = undamped.own_damping = 0;
+  undamped.scale_candidates = 1;
   goal rounded;
   rounded.grid = sec::int_grid{12};
   const solved got = shop.solve(x, w, rounded, undamped);
@@ -65,7 +66,8 @@ TEST_CASE("few tokens raise the damping") {
   const solved got = workshop().solve(x, w, half_in_int4());
   CHECK(got.report().note() == "only 8 tokens, so damped further");
   CHECK(got.report().own_damping == 0.1);
-  CHECK(got.report().error == doctest::Approx(output_error(got.weights, w, x)).epsilon(1e-3));
+  CHECK(got.report().error ==
+        doctest::Approx(output_error(got.weights, w, x)).epsilon(1e-3).scale(0));
 }
 
 TEST_CASE("a statistic that will not factor is damped further, and at last given up") {

@@ -72,7 +72,7 @@ class layer_job {
     }
     const double whole = loss_of(aimed_);
     report.error = report.plain_error = relative(loss_of_plain(plain), whole);
-    if (options_.method == correction::none) {
+    if (options_.method == correction::none || report.plain_error == 0) {
       return write_plain(std::move(plain), report);
     }
     outcome result = correct();

@@ -153,7 +153,7 @@ struct transpose_lines {
 
   template <int Lanes>
   SECATEUR_INLINE SECATEUR_HD void run(std::int64_t item, std::int64_t first) const {
-    const std::int64_t last = at_most<std::int64_t>(first + Lanes, rows);
+    const auto last = at_most<std::int64_t>(first + Lanes, rows);
     for (std::int64_t left = item * line; left < (item + 1) * line; left += streams) {
       if (left + streams <= (below_diagonal ? first : columns)) {
         copy_streams(left, first, last);

@@ -41,19 +41,25 @@ struct sweep_panels {
 
 /// Sweeps one block, whose first position is row 0 of all that is given.
 struct sweep_one_block {
+  /// Without runs, all that is left of the block trades again after this many positions. SparseGPT
+  /// chooses once, and then zeroes weights that have grown to make up for the others.
+  static constexpr int between_trades = 16;
+
   sweep_panels panels;
   float_rows lower;
   int size;
-  int window;  ///< The positions among which one trade is made.
+  int run_length;  ///< Of a budget's runs, or 0.
 
   template <int Lanes>
   SECATEUR_INLINE SECATEUR_HD void run(std::int64_t /*item*/, std::int64_t lane) const {
-    for (int last = size; last > 0; last -= window) {
+    const int step = run_length > 0 ? run_length : between_trades;
+    for (int last = size; last > 0; last -= step) {
       if (panels.trades) {
-        score<Lanes>(last - window, last, lane);
-        keep_best<Lanes>(last - window, last, lane);
+        const int first = run_length > 0 ? last - step : 0;
+        score<Lanes>(first, last, lane);
+        keep_best<Lanes>(first, last, lane);
       }
-      for (int j = last - 1; j >= last - window; --j) {
+      for (int j = last - 1; j >= at_least(last - step, 0); --j) {
         settle<Lanes>(j, lane);
       }
     }
@@ -176,10 +182,9 @@ void sweep(Executor& ex, linear_algebra<Space>& algebra, const matrix_ref& lower
   const std::int64_t last = blocks.back().last;
   if (blocks.size() == 1) {
     const auto size = static_cast<int>(last - first);
-    const bool has_runs = blocks[0].run > 0;
     for_lanes(ex, 1, lanes, std::int64_t{size} * 8,
               sweep_one_block{panels.from(first), lower.block(first, first, size, size), size,
-                              has_runs ? blocks[0].run : size});
+                              blocks[0].run});
     return;
   }
   const std::size_t half = blocks.size() / 2;
@@ -212,7 +217,7 @@ void polish(Executor& ex, linear_algebra<Space>& algebra, const damped_gram<Exec
     algebra.multiply(1, coupling, errors, 0,
                      matrix_ref{block.sums.data, size, lanes, block.sums.stride, 1});
     for_lanes(ex, 1, lanes, std::int64_t{size} * 8,
-              sweep_one_block{block, coupling.block(0, first, size, size), size, size});
+              sweep_one_block{block, coupling.block(0, first, size, size), size, 0});
     for_cells(ex, size, lanes,
               add_cell{target.block(first, 0, size, lanes), -1, block.values, block.errors});
   }
