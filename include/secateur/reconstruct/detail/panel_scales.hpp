@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
@@ -20,6 +21,10 @@ struct lane_rounding {
   float_rows steps;  ///< A row for each group. Null rounds nothing.
   float_rows inverses;
   float_rows zero_points;
+
+  [[nodiscard]] lane_rounding from(std::int64_t row) const {
+    return {format, steps.from(row), inverses.from(row), zero_points.from(row)};
+  }
 
   template <int Lanes>
   SECATEUR_INLINE SECATEUR_HD void round(std::int64_t group, std::int64_t lane,
@@ -86,9 +91,12 @@ struct spread_scale {
   }
 };
 
-/// What rounding each group of each output would cost the sweep.
+/// What rounding each group of each output would cost the sweep. Several candidates take their turn
+/// while a group's weights are in the cache; each has `groups` rows of the scales and of `losses`.
 struct rounding_loss {
   lane_rounding rounding;
+  std::int64_t groups;
+  int candidates;
   const std::int32_t* starts;  ///< Of each group, in `members`.
   const std::int32_t* members;
   float_rows lower;
@@ -97,6 +105,14 @@ struct rounding_loss {
 
   template <int Lanes>
   SECATEUR_INLINE SECATEUR_HD void run(std::int64_t group, std::int64_t lane) const {
+    for (int candidate = 0; candidate < candidates; ++candidate) {
+      add_up<Lanes>(group, candidate * groups + group, lane);
+    }
+  }
+
+  template <int Lanes>
+  SECATEUR_INLINE SECATEUR_HD void add_up(std::int64_t group, std::int64_t row,
+                                          std::int64_t lane) const {
     float sums[Lanes] = {};
     for (std::int32_t i = starts[group]; i < starts[group + 1]; ++i) {
       const float* const given = weights[members[i]] + lane;
@@ -106,7 +122,7 @@ struct rounding_loss {
       for (int l = 0; l < Lanes; ++l) {
         rounded[l] = given[l];
       }
-      rounding.round(group, lane, rounded);
+      rounding.round(row, lane, rounded);
       SECATEUR_INDEPENDENT
       for (int l = 0; l < Lanes; ++l) {
         const float error = (rounded[l] - given[l]) * pivot;
@@ -114,7 +130,7 @@ struct rounding_loss {
       }
     }
     for (int l = 0; l < Lanes; ++l) {
-      losses[group][lane + l] = sums[l];
+      losses[row][lane + l] = sums[l];
     }
   }
 };
@@ -200,10 +216,8 @@ class panel_scales {
     }
     placed_groups_ = owned_array<std::int32_t, space>(ex, group_at_);
     columns_ = make_panel(ex, 3 * groups_, lanes_);
-    const float_rows rows = columns_;
-    rounding_ = lane_rounding{grid_access::codes(params.grid()), rows, rows.from(groups_),
-                              rows.from(2 * groups_)};
-    spread(1);
+    rounding_ = rounding_in(columns_);
+    spread(1, rounding_);
   }
 
   [[nodiscard]] const lane_rounding& rounding() const { return rounding_; }
@@ -229,27 +243,45 @@ class panel_scales {
     const owned_array<std::int32_t, space> placed_starts(ex_, starts);
     const owned_array<std::int32_t, space> placed_members(ex_, members);
     const owned_array<scale_choice, space> choices(ex_, table_.units);
-    const owned_matrix<space> losses = make_panel(ex_, groups_, lanes_);
-    for (std::size_t i = 0; i < factors.size(); ++i) {
-      if (i > 0) {
-        spread(factors[i]);
+    // As many at once as take half the memory of the weights.
+    const std::int64_t group_size = weights.rows / groups_;
+    const std::int64_t most = std::clamp<std::int64_t>(group_size / 8, 1, std::ssize(factors));
+    const owned_matrix<space> columns = make_panel(ex_, 3 * most * groups_, lanes_);
+    const owned_matrix<space> losses = make_panel(ex_, most * groups_, lanes_);
+    const lane_rounding tried = rounding_in(columns);
+    for (std::int64_t first = 0; first < std::ssize(factors); first += most) {
+      const auto count =
+          static_cast<int>(std::min<std::int64_t>(most, std::ssize(factors) - first));
+      const float* const own = factors.data() + first;
+      for (int i = 0; i < count; ++i) {
+        spread(own[i], tried.from(i * groups_));
       }
-      for_lanes(ex_, groups_, lanes_, weights.rows / groups_,
-                rounding_loss{rounding_, placed_starts.data(), placed_members.data(), lower,
-                              weights, losses});
-      backend<Executor>::for_each(
-          ex_, table_.units, 4 * numbers_.run,
-          keep_better_scale{numbers_, runs_, losses, factors[i], i == 0, choices.data()});
+      for_lanes(ex_, groups_, lanes_, group_size * count,
+                rounding_loss{tried, groups_, count, placed_starts.data(), placed_members.data(),
+                              lower, weights, losses});
+      for (int i = 0; i < count; ++i) {
+        backend<Executor>::for_each(
+            ex_, table_.units, 4 * numbers_.run,
+            keep_better_scale{numbers_, runs_, float_rows(losses.ref()).from(i * groups_), own[i],
+                              first + i == 0, choices.data()});
+      }
     }
     backend<Executor>::for_each(ex_, table_.units, 16,
                                 commit_scale{table_, numbers_, runs_, choices.data()});
-    spread(1);
+    spread(1, rounding_);
   }
 
  private:
-  void spread(float factor) {
+  /// A third of the rows for each of its arrays.
+  [[nodiscard]] lane_rounding rounding_in(const matrix_ref& columns) const {
+    const float_rows rows = columns;
+    const std::int64_t third = columns.rows / 3;
+    return {grid_access::codes(table_.grid), rows, rows.from(third), rows.from(2 * third)};
+  }
+
+  void spread(float factor, const lane_rounding& out) {
     backend<Executor>::for_each(ex_, groups_ * lanes_, 16,
-                                spread_scale{table_, numbers_, factor, lanes_, rounding_});
+                                spread_scale{table_, numbers_, factor, lanes_, out});
   }
 
   Executor& ex_;
