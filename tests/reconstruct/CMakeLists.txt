@@ -1,3 +1,4 @@
+# The same cases for the CPU, for the emulator with stand-ins for cuBLAS and cuSOLVER, and for a GPU.
 find_cases(cases *.cpp EXCEPT eigen.cpp oracle.cpp)
 set_source_files_properties(oracle.cpp PROPERTIES COMPILE_OPTIONS "${long_running}")
 
@@ -12,4 +13,26 @@ if(SECATEUR_TEST_BLAS)
   target_link_libraries(reconstruct PRIVATE test_support Eigen3::Eigen ${host_algebra})
   add_test(NAME reconstruct COMMAND reconstruct)
   set_tests_properties(reconstruct PROPERTIES LABELS slow)
+
+  if(SECATEUR_EMULATE_GPU)
+    add_executable(emulated_reconstruct ${cases} oracle.cpp ../gpu/main.cpp)
+    target_include_directories(emulated_reconstruct BEFORE PRIVATE stand_ins)
+    target_link_libraries(emulated_reconstruct PRIVATE emulated_oracles ${host_algebra})
+    add_gpu_test(emulated_reconstruct emulated_reconstruct)
+  endif()
+endif()
+
+if(SECATEUR_ENABLE_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+endif()
+if(TARGET CUDA::cublas AND TARGET CUDA::cusolver)
+  list(TRANSFORM cases REPLACE .+ "#include \"reconstruct/\\0\"\n")
+  string(JOIN "" includes ${cases})
+  file(CONFIGURE OUTPUT cases.cu CONTENT "${includes}")
+  add_executable(gpu_reconstruct ${CMAKE_CURRENT_BINARY_DIR}/cases.cu oracle.cpp ../gpu/main.cpp)
+  target_compile_options(gpu_reconstruct PRIVATE
+    $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-warn-spills$<COMMA>-warn-lmem-usage>)
+  target_link_libraries(gpu_reconstruct PRIVATE gpu_oracles secateur::cuda CUDA::cublas CUDA::cusolver)
+  add_gpu_test(gpu_reconstruct gpu_reconstruct)
+  add_dependencies(gpu gpu_reconstruct)
 endif()
