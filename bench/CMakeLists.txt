@@ -15,6 +15,14 @@ if(Eigen3_FOUND)
     COMPILE_OPTIONS "-O3;-march=native;-DNDEBUG;-Wno-maybe-uninitialized")
 endif()
 
+# reconstruct.py loads this.
+find_library(OPENBLAS_LIBRARY openblas)
+find_library(LAPACKE_LIBRARY lapacke)
+if(OPENBLAS_LIBRARY AND LAPACKE_LIBRARY)
+  add_library(solve_layer MODULE EXCLUDE_FROM_ALL reconstruct.cpp)
+  target_link_libraries(solve_layer PRIVATE secateur::compiled ${LAPACKE_LIBRARY} ${OPENBLAS_LIBRARY})
+endif()
+
 if(SECATEUR_ENABLE_CUDA)
   add_executable(secateur_gpu_bench gpu.cu)
   target_compile_options(secateur_gpu_bench PRIVATE -O2) # launches are timed too
