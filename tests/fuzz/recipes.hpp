@@ -28,6 +28,11 @@ inline constexpr const char* recipes[] = {
       {"names": "head", "by": "movement", "per_row": 0.5}],
       "siblings": {"conv": "bias"}})",
     R"({"rules": [
+      {"shares": "erk", "per_row": 0.5, "regrow": {"every": 2, "end": 9, "share": 0.5}},
+      {"names": ["fc", "conv"], "shares": "owl", "spread": 0.1, "sparsity": 0.5, "correct": false,
+       "seed": 3, "regrow": {"by": "set", "every": 1, "end": 4, "decays": false}}],
+      "outliers": {"fc": 0.01, "conv": 0.2}})",
+    R"({"rules": [
       {"quantize": {"bits": 5, "symmetric": false, "signed": false, "narrow": true, "per": "tensor",
                     "formula": "division", "scale_dtype": "bfloat16", "observer": "mse", "bins": 16},
        "quantize_activations": {"format": "fp8_e5m2", "scale_dtype": "float16",

@@ -116,6 +116,27 @@ def check_shards_against_one_process():
     assert_same(masks_of(pruner), alone.export_masks("torch"))
 
 
+def check_regrowth(wrap, by):
+    """Against one process that is given the ranks' averaged gradients and their weights."""
+    given = {"rules": [{"sparsity": 0.7, "regrow": {"by": by, "every": 2, "end": 9}}]}
+    plain, model = net(), net()
+    alone = secateur.Pruner(plain, given, distributed=False)
+    wrapped = wrap(model)
+    pruner, optimizer = secateur.Pruner(wrapped, given), torch.optim.Adam(model.parameters(), 0.01)
+    for step in range(4):
+        optimizer.zero_grad()
+        loss_on(wrapped, 100 * dist.get_rank() + step).backward()
+        gradients = full({name: one.grad for name, one in model.named_parameters()})
+        optimizer.step()
+        plain.load_state_dict(full(model.state_dict()))
+        for name, one in plain.named_parameters():
+            one.grad = gradients[name]
+        report = pruner.step()
+        assert report == alone.step()
+        assert_same(masks_of(pruner), alone.export_masks("torch"))
+    assert report.regrown > 0
+
+
 def check_calibration_against_one_process(**rule):
     given = {"rules": [rule]}
     plain, model = net(), sharded(net())
@@ -305,6 +326,8 @@ def main():
     else:
         for wrap in (sharded, DistributedDataParallel):
             resume(wrap)
+            for by in ("rigl", "set"):
+                check_regrowth(wrap, by)
             for first in (True, False):
                 check_training(wrap, first, None if first else early)
         check_flat_parameters()

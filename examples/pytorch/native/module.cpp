@@ -6,6 +6,7 @@
 #include "ranges.hpp"
 #include "shrinking.hpp"
 #include "solvers.hpp"
+#include "tuning.hpp"
 
 // All but the solvers, so that the kernels are built once. With a CUDA toolkit, nvcc compiles it.
 
@@ -36,6 +37,7 @@ NB_MODULE(_native, scope) {
   bind_mask(scope);
   bind_quantized(scope);
   bind_pruner(scope);
+  bind_tuning(scope);
   bind_ranges(scope);
   bind_checkpoints(scope);
   bind_shrinking(scope);

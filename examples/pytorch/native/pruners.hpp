@@ -127,6 +127,16 @@ inline nb::object block_of(const sec::shape& extents, const std::optional<sec::u
   return nb::tuple(nb::cast(extents_of(sec::tiling(extents, *by).block())));
 }
 
+/// Under uneven shares, a rule's `per_row` is not that of the tensor.
+inline std::optional<std::int64_t> own_count(const sec::tensor_plan& one, const sec::rule* own) {
+  const auto* const rows = std::get_if<sec::per_row>(&one.budget);
+  if (rows != nullptr && own != nullptr && own->shares != sec::layer_shares::even) {
+    return rows->count_of(one.shape.size());
+  }
+  const auto* const count = std::get_if<sec::prune_count>(&one.budget);
+  return count != nullptr ? std::optional(count->count()) : std::nullopt;
+}
+
 /// The fields of a `Planned` for each tensor.
 inline nb::list describe(const std::vector<sec::tensor_plan>& plan, const sec::recipe& given) {
   nb::list all;
@@ -134,7 +144,6 @@ inline nb::list describe(const std::vector<sec::tensor_plan>& plan, const sec::r
     const sec::rule* const own = one.rule ? &given.rules[*one.rule] : nullptr;
     const auto traits =
         own != nullptr && one.pruned_in ? own->by.traits() : sec::criterion_traits{};
-    const auto* const count = std::get_if<sec::prune_count>(&one.budget);
     all.append(nb::make_tuple(
         one.name, plan[one.owner].name, nb::tuple(nb::cast(extents_of(one.shape))),
         one.pruned_in.has_value(), one.scaled_in.has_value(), own && own->quantize_activations,
@@ -142,8 +151,7 @@ inline nb::list describe(const std::vector<sec::tensor_plan>& plan, const sec::r
         own && own->quantize && takes_latest_range(*own->quantize),
         one.correct != sec::correct_by::none ? std::optional(to_string(one.correct)) : std::nullopt,
         one.budget.index() != 0 && own ? std::optional(own->by.name()) : std::nullopt,
-        count ? std::optional(count->count()) : std::nullopt, block_of(one.shape, one.pruned_in),
-        block_of(one.shape, one.scaled_in),
+        own_count(one, own), block_of(one.shape, one.pruned_in), block_of(one.shape, one.scaled_in),
         nb::make_tuple(one.axes.output, one.axes.input, one.axes.batch), one.groups, one.bias));
   }
   return all;
@@ -175,10 +183,6 @@ inline void share_measured(shared_pruner& self, const std::string& name) {
   });
 }
 
-inline bool is_round_due(const sec::pruner& p) {
-  return !p.is_finished() && p.recipe().schedule.round_after(p.steps()) == p.steps() + 1;
-}
-
 /// The row-major index of an element that is pruned, if there is one and the mask is on the host.
 inline std::optional<std::int64_t> first_pruned(shared_pruner& self, const std::string& name) {
   return self.on(self.location(), [&](auto& ex, sec::pruner& p) -> std::optional<std::int64_t> {
@@ -206,7 +210,8 @@ inline nb::object describe(const std::optional<sec::round_report>& report) {
     budgets.append(
         results.attr("BudgetReport")(one.rule, one.tensors, one.total, one.target, one.reached));
   }
-  return results.attr("RoundReport")(report->step, budgets, report->weights, report->pruned);
+  return results.attr("RoundReport")(report->step, budgets, report->weights, report->pruned,
+                                     report->regrown);
 }
 
 inline void bind_pruner(nb::module_& scope) {
@@ -243,7 +248,13 @@ inline void bind_pruner(nb::module_& scope) {
       .def("steps", read([](sec::pruner& p) { return p.steps(); }))
       .def("is_finished", read([](sec::pruner& p) { return p.is_finished(); }))
       .def("recipe_version", read([](sec::pruner& p) { return p.recipe_version(); }))
-      .def("is_round_due", read(is_round_due))
+      .def("is_change_due", read([](sec::pruner& p) { return p.is_change_due(); }))
+      .def("needs_gradients", read([](sec::pruner& p) { return p.needs_gradients(); }))
+      .def("keep_gradients",
+           [](self_type& self, model m) {
+             return self.on(m, [&](auto& ex, auto& p) { return p.keep_gradients(ex, m.tensors); });
+           })
+      .def("skip_step", read([](sec::pruner& p) { p.skip_to(p.steps() + 1); }))
       .def("first_pruned", first_pruned)
       .def("device", read([](sec::pruner& p) { return to_string(p.location()); }))
       .def("rewind_state", read([](sec::pruner& p) {

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import _adapters, _flat, _native, _ranks, _watching
+from . import _adapters, _flat, _loss_scale, _native, _ranks, _watching
 from ._adapters import Adapted
 from ._arrays import export
 from ._computed import Computed, Normed
@@ -365,7 +365,14 @@ class Holder:
         self.settle()
         return tensors
 
+    def keep_gradients(self) -> None:
+        if self.core.native.needs_gradients():
+            tensors = self.current()
+            if not _loss_scale.has_overflowed(gradients_of(tensors)):
+                self.core.native.keep_gradients(views(tensors, self.gradients(tensors)))
+
     def apply_to_gradients(self) -> None:
         if not self.flat.apply_to_gradients():
+            self.keep_gradients()
             tensors = self.current()
             self.core.native.apply_to_gradients(views(tensors, gradients_of(tensors)))

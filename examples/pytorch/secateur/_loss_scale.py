@@ -28,14 +28,24 @@ def start() -> None:
     GradScaler.scale = reporting  # type: ignore[method-assign]
 
 
+def _dense(gradients: dict[str, Tensor | None]) -> dict[str, Tensor]:
+    return {name: one for name, one in gradients.items() if one is not None and not one.is_sparse}
+
+
+def has_overflowed(gradients: dict[str, Tensor | None]) -> bool:
+    """As a scaler lets them do now and then, to find its limit."""
+    if _latest is None or _latest[0]() is None:
+        return False
+    return not torch.nn.utils.get_total_norm(_dense(gradients).values(), float("inf")).isfinite()
+
+
 def unscaled(
     gradients: dict[str, Tensor | None], optimizers: Iterable[Optimizer]
 ) -> dict[str, Tensor | None] | None:
-    """None if they have overflowed, as a scaler lets them do now and then to find its limit."""
+    """None if they have overflowed."""
     if _latest is None or (scaler := _latest[0]()) is None:
         return gradients
-    given = {name: one for name, one in gradients.items() if one is not None and not one.is_sparse}
-    if not torch.nn.utils.get_total_norm(given.values(), float("inf")).isfinite():
+    if has_overflowed(gradients):
         return None
     record = _latest[1]
     own = [record[id(one)] for one in optimizers if id(one) in record] or record.values()
@@ -44,4 +54,4 @@ def unscaled(
     ):
         return gradients
     factor = scaler.get_scale()
-    return {name: one / factor for name, one in given.items()}
+    return {name: one / factor for name, one in _dense(gradients).items()}

@@ -147,9 +147,19 @@ class Pruner(Attachment):
             self.apply()
         return report
 
+    def _has_only_overflow(self) -> bool:
+        """A `GradScaler` skips such a step of the optimizer, and so its regrowth is skipped."""
+        tensors = self._holder.current(True)
+        is_overflow = _loss_scale.has_overflowed(gradients_of(tensors))
+        return is_overflow and not self._engine.keep_gradients(views(tensors))
+
     def step(self) -> RoundReport | None:
-        """Counts a step of the schedule, prunes if a round falls on it, and applies the masks."""
-        if self._engine.is_round_due():
+        """Counts a step, prunes or regrows if that is due, and applies the masks."""
+        if self._engine.needs_gradients() and self._has_only_overflow():
+            self._engine.skip_step()
+            self.apply()
+            return None
+        if self._engine.is_change_due():
             return self._round(lambda model: self._engine.step(model), True)
         tensors = self._holder.current()
         states = elementwise_state(self._optimizers, tensors)
@@ -174,6 +184,11 @@ class Pruner(Attachment):
     def apply_to_gradients(self) -> None:
         """For before gradients are clipped. Optimizer steps do this by themselves."""
         self._holder.apply_to_gradients()
+
+    def keep_gradients(self) -> None:
+        """Copies the gradients if the next `step` regrows by them. Optimizer steps and
+        `apply_to_gradients` do this by themselves."""
+        self._holder.keep_gradients()
 
     def accumulate(self) -> None:
         """Adds the gradients to the criteria's statistics. If a `GradScaler` has scaled them

@@ -25,6 +25,8 @@ class RoundReport:
     budgets: list[BudgetReport]
     weights: int
     pruned: int
+    #: The weights that came back in the place of others. A step that regrows has no `budgets`.
+    regrown: int = 0
 
 
 @dataclass(frozen=True)

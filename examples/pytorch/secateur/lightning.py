@@ -183,7 +183,7 @@ class PruningCallback(_PrunerCallback):
             return
         if (report := self.pruner.step()) is not None:
             self.reports.append(report)
-            if self._rewind is not None and self.pruner.has_rewind_point:
+            if self._rewind is not None and self.pruner.has_rewind_point and report.budgets:
                 # Stochastic weight averaging puts a scheduler of its own in their place.
                 own = _schedulers_of(trainer)
                 self.pruner.rewind(

@@ -51,6 +51,10 @@ model_masks<space_of<Executor>> choose_masks(Executor& ex, const model& tensors,
   return call_pruner<model_masks<space_of<Executor>>>("choose_masks", ex, tensors, given);
 }
 template <compiled_executor Executor>
+bool keep_growth_gradients(Executor& ex, pruner_state& state, const model& tensors) {
+  return call_pruner<bool>("keep_gradients", ex, state, tensors);
+}
+template <compiled_executor Executor>
 void apply_state(Executor& ex, pruner_state& state, const model& tensors, bool only_gradients) {
   call_pruner("apply", ex, state, tensors, only_gradients);
 }

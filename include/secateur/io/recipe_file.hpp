@@ -169,6 +169,24 @@ inline correct_by read_correction(json_fields& fields) {
   json_fields::refuse("correct", *given, R"(true, false, "gptq", "sparsegpt" or "admm")");
 }
 
+inline std::optional<regrowth> read_regrowth(json_fields& rule) {
+  if (rule.find("regrow") == nullptr) {
+    return {};
+  }
+  return about([] { return "regrow"; },
+               [&] {
+                 json_fields fields = rule.inner(rule.at("regrow"));
+                 regrowth result;
+                 result.by = fields.choice("by", regrow_by::set).value_or(result.by);
+                 result.end = fields.need<std::int64_t>("end");
+                 fields.read("every", result.every);
+                 result.share = fields.share("share").value_or(result.share);
+                 fields.read("decays", result.decays);
+                 fields.refuse_others();
+                 return result;
+               });
+}
+
 inline rule read_rule(json_fields& fields, const criterion_table& own, int version) {
   rule result;
   result.names = read_names(fields, selector(fields, "names"));
@@ -191,6 +209,9 @@ inline rule read_rule(json_fields& fields, const criterion_table& own, int versi
   result.quantize = read_quantization(fields, "quantize", false, version);
   result.quantize_activations = read_quantization(fields, "quantize_activations", true, version);
   result.correct = read_correction(fields);
+  result.shares = fields.choice("shares", layer_shares::owl).value_or(result.shares);
+  result.spread = fields.share("spread").value_or(result.spread);
+  result.regrow = read_regrowth(fields);
   fields.refuse_others();
   check_rule(result);
   return result;
@@ -243,6 +264,14 @@ inline recipe recipe_from(const nlohmann::json& object, const criterion_table& o
     for (const auto& pair : siblings->items()) {
       pairs.look_at(pair.value());
       result.siblings[pair.key()] = json_fields::as<std::string>("siblings", pair.value());
+    }
+  }
+  if (const nlohmann::json* const outliers = fields.find("outliers")) {
+    const json_fields pairs =
+        about([] { return "outliers"; }, [&] { return fields.inner(*outliers); });
+    for (const auto& pair : outliers->items()) {
+      pairs.look_at(pair.value());
+      result.outliers[pair.key()] = json_fields::as<double>("outliers", pair.value());
     }
   }
   fields.refuse_others();

@@ -75,6 +75,15 @@ inline nlohmann::ordered_json json_of(const rule& given) {
   }
   write_if(given.correct == correct_by::best, "correct", true);
   write_if(given.correct > correct_by::best, "correct", to_string(given.correct));
+  write_if(given.shares != layer_shares::even, "shares", to_string(given.shares));
+  write_if(given.shares == layer_shares::owl, "spread", given.spread);
+  if (const auto& own = given.regrow) {
+    out["regrow"] = {{"by", to_string(own->by)},
+                     {"end", own->end},
+                     {"every", own->every},
+                     {"share", own->share},
+                     {"decays", own->decays}};
+  }
   return out;
 }
 
@@ -115,6 +124,9 @@ inline nlohmann::ordered_json json_of(const recipe& given) {
   }
   if (!given.siblings.empty()) {
     out["siblings"] = given.siblings;
+  }
+  if (!given.outliers.empty()) {
+    out["outliers"] = given.outliers;
   }
   return out;
 }

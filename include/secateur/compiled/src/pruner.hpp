@@ -14,6 +14,7 @@ void offer_pruner(server& to) {
   to.offer("tighten", tighten_by<Executor>);
   to.offer("tighten_named", tighten_named<Executor>);
   to.offer("choose_masks", choose_masks<Executor>);
+  to.offer("keep_gradients", keep_growth_gradients<Executor>);
   to.offer("apply", apply_state<Executor>);
   to.offer("accumulate", accumulate_state<Executor>);
   to.offer("measure", measure_activations<Executor>);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "secateur/model/describe/any_criterion.hpp"
+#include "secateur/model/describe/regrowth.hpp"
 #include "secateur/model/describe/schedule.hpp"
 #include "secateur/quant/entropy.hpp"
 #include "secateur/quant/policies.hpp"
@@ -53,6 +54,18 @@ inline std::string to_string(correct_by method) {
   return names[static_cast<std::size_t>(method)];
 }
 
+/// How the tensors of a rule divide its share among them.
+enum class layer_shares : std::uint8_t {
+  even,  ///< Each loses the share.
+  erk,   ///< Each keeps weights in proportion to the sum of its extents (Evci et al., 2020).
+  owl,   ///< Those with more of the recipe's `outliers` keep more (Yin et al., 2024).
+};
+
+inline std::string to_string(layer_shares shares) {
+  constexpr const char* names[] = {"even", "erk", "owl"};
+  return names[static_cast<std::size_t>(shares)];
+}
+
 /// Selects tensors, and says what to do with them.
 struct rule {
   /// Names or globs, of which one must match; empty matches all. A tensor that has a rank below 2,
@@ -86,11 +99,17 @@ struct rule {
 
   /// Lets a `global` share below 1 take every unit of a tensor. Otherwise each keeps one.
   bool may_empty = false;
-  /// For a criterion that draws at random. Each tensor draws by this and its name.
+  /// For a criterion or a regrowth that draws at random. Each tensor draws by this and its name.
   std::uint64_t seed = 0;
   /// Correcting takes calibration data, so a pruner does not prune or round such a tensor by
   /// itself. It is given the results, by `set_mask` and `set_params`.
   correct_by correct = correct_by::none;
+  /// For `sparsity` or `per_row`, of single elements. Together the tensors still lose the share.
+  layer_shares shares = layer_shares::even;
+  /// Under `owl`, the shares of the tensors span twice this.
+  double spread = 0.08;
+  /// For single elements, and a criterion that keeps no statistic.
+  std::optional<regrowth> regrow = {};
 };
 
 /// Tensors, by name or glob, that lose the same output channels. Those that rules prune are scored
@@ -116,6 +135,8 @@ struct recipe {
   std::vector<layer_facts> layers = {};
   /// By the name of a tensor, that of the other tensor which its criterion reads, if it reads one.
   std::map<std::string, std::string> siblings = {};
+  /// For `owl`: by the name of a tensor, the share of outliers that `outliers_of` has measured.
+  std::map<std::string, double> outliers = {};
 };
 
 }  // namespace SECATEUR_NAMESPACE

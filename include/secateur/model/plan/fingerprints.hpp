@@ -63,6 +63,9 @@ inline std::uint64_t fingerprint_of(const recipe& given, const std::vector<tenso
   for (const auto& pair : given.siblings) {
     mix_in(hash, pair.first, pair.second);
   }
+  for (const auto& pair : given.outliers) {
+    mix_in(hash, pair.first, pair.second);
+  }
   for (const rule& one : given.rules) {
     mix_in(hash, one.by.name(), unit_text(one.unit), one.budget.index(), amount_of(one.budget),
            static_cast<int>(one.count), one.pool, one.min_sparsity, one.max_sparsity, one.min_kept,
@@ -74,6 +77,12 @@ inline std::uint64_t fingerprint_of(const recipe& given, const std::vector<tenso
     }
     if (one.correct != correct_by::none) {
       mix_in(hash, "correct", one.correct);
+    }
+    if (one.shares != layer_shares::even) {
+      mix_in(hash, "shares", one.shares, one.spread);
+    }
+    if (const auto& own = one.regrow) {
+      mix_in(hash, "regrow", own->by, own->end, own->every, own->share, +own->decays);
     }
     for (const auto* const part : {&one.quantize, &one.quantize_activations}) {
       mix_in(hash, +part->has_value());

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -13,11 +14,18 @@
 #include "secateur/model/plan/fingerprints.hpp"
 #include "secateur/model/plan/pool.hpp"
 #include "secateur/model/plan/ruled_tensors.hpp"
+#include "secateur/model/plan/uneven_shares.hpp"
 
 // Who competes with whom. All that can be checked without the weights is checked here, so a recipe
 // that cannot end where it says is refused before training starts.
 
 namespace SECATEUR_NAMESPACE::detail {
+
+struct regrowing_tensor {
+  std::size_t tensor;
+  std::size_t pool;
+  regrowth how;
+};
 
 class plan : public ruled_tensors {
  public:
@@ -42,7 +50,18 @@ class plan : public ruled_tensors {
     recipe_fingerprint = fingerprint_of(recipe, tensors, version);
   }
 
+  [[nodiscard]] bool is_due(const regrowth& how, std::int64_t step) const {
+    return step > recipe.schedule.end && step < how.end && step % how.every == 0;
+  }
+  /// Whether any tensor regrows at the step, or any does so by that method.
+  [[nodiscard]] bool regrows_at(std::int64_t step, std::optional<regrow_by> by = {}) const {
+    return std::any_of(regrowing.begin(), regrowing.end(), [&](const regrowing_tensor& one) {
+      return is_due(one.how, step) && by.value_or(one.how.by) == one.how.by;
+    });
+  }
+
   std::vector<pool> pools;
+  std::vector<regrowing_tensor> regrowing;
   bool is_sharded = false;
   std::uint64_t tensors_fingerprint = 0;
   std::uint64_t recipe_fingerprint = 0;
@@ -221,9 +240,21 @@ class plan : public ruled_tensors {
       }
       pools[p].sets.push_back(make_set(std::exchange(members[leader(t)], {}), t));
     }
+    std::vector<std::vector<pool*>> uneven(recipe.rules.size());
+    for (pool& one : pools) {
+      if (recipe.rules[one.rule].shares != layer_shares::even) {
+        uneven[one.rule].push_back(&one);
+      }
+    }
+    for (std::size_t r = 0; r < uneven.size(); ++r) {
+      if (!uneven[r].empty()) {
+        about([r] { return concat("rule ", r + 1); }, [&] { divide_share(*this, uneven[r]); });
+      }
+    }
     for (pool& one : pools) {
       set_target(one);
       state_budgets(one);
+      add_regrowing(one);
     }
     for (std::size_t t = 0; t < tensors.size(); ++t) {
       if (coupled_[t] && !tensors[t].pruned_in && tensors[t].shape.size() > 0) {
@@ -235,6 +266,7 @@ class plan : public ruled_tensors {
   void set_target(pool& one) const {
     const rule& own = recipe.rules[one.rule];
     const bool single = std::holds_alternative<elements>(unit_of(own));
+    const bool is_even = own.shares == layer_shares::even;
     count_limits possible;
     for (const unit_set& set : one.sets) {
       for (const auto* members : {&set.scored, &set.followers}) {
@@ -254,8 +286,11 @@ class plan : public ruled_tensors {
     } else if (std::holds_alternative<global>(own.budget) ||
                std::holds_alternative<sparsity>(own.budget)) {
       one.layers = std::holds_alternative<sparsity>(own.budget) ? one.sets[0].layers : 1;
-      one.target = one.count_of(amount_of(own.budget));
+      one.target = is_even ? one.count_of(amount_of(own.budget)) : one.target;
     }
+    one.share = is_even && !std::holds_alternative<prune_count>(own.budget)
+                    ? amount_of(own.budget)
+                    : static_cast<double>(one.target) / static_cast<double>(one.total);
     if (possible.clamp(one.target) != one.target) {
       const bool over = one.target > possible.most;
       fail("rule ", one.rule + 1, " is to prune ", one.target, " of the ", one.total,
@@ -269,12 +304,35 @@ class plan : public ruled_tensors {
   }
 
   void state_budgets(const pool& one) {
-    const any_budget& given = recipe.rules[one.rule].budget;
-    const bool is_count = std::holds_alternative<sparsity>(given) &&
-                          (one.count == counting::units || one.sets[0].unit_weights == 1);
+    for (const unit_set& set : one.sets) {
+      any_budget own = recipe.rules[one.rule].budget;
+      if (std::holds_alternative<sparsity>(own) &&
+          (one.count == counting::units || set.unit_weights == 1)) {
+        own = prune_count{one.target};
+      } else if (const auto* const rows = std::get_if<per_row>(&own)) {
+        own = rows->has_axis() ? per_row{one.share, rows->axis()} : per_row{one.share};
+      }
+      for (const std::size_t t : set.scored) {
+        tensors[t].budget = own;
+      }
+    }
+  }
+
+  void add_regrowing(const pool& one) {
     for (const unit_set& set : one.sets) {
       for (const std::size_t t : set.scored) {
-        tensors[t].budget = is_count ? any_budget{prune_count{one.target}} : given;
+        const std::optional<regrowth>& own = rule_of(t).regrow;
+        if (!own) {
+          continue;
+        }
+        if (set.scored.size() + set.followers.size() > 1) {
+          fail(named(tensors[t].name), " loses the same channels as another, so it cannot regrow");
+        }
+        if ((own->end - 1) / own->every <= recipe.schedule.end / own->every) {
+          fail(named(tensors[t].name), " would never regrow: no multiple of ", own->every,
+               " lies after the schedule's end, ", recipe.schedule.end, ", and before ", own->end);
+        }
+        regrowing.push_back({t, static_cast<std::size_t>(&one - pools.data()), *own});
       }
     }
   }

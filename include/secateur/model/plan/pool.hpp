@@ -61,6 +61,7 @@ struct pool {
   bool on_host = false;     ///< Whether its scores are stored and solved there.
   /// Those of a stack under `sparsity`, each of which loses the share.
   std::int64_t layers = 1;
+  double share = 0;  ///< What a schedule heads for, unless the budget is `n_of_m`.
 
   [[nodiscard]] std::int64_t count_of(double share) const {
     return layers * sparsity{share}.count_of(total / layers);

@@ -90,6 +90,18 @@ class ruled_tensors {
   [[nodiscard]] int row_axis(std::size_t t, const per_row& rows) const {
     return ranks_outputs(t, rows) ? detail::row_axis(layer(t)) : rows.axis();
   }
+  /// The rows of a grid of its units, the whole or this rank's, and what each loses of this share.
+  [[nodiscard]] row_count rows_of(std::size_t t, const per_row& rows, const shape& grid,
+                                  double share = 0) const {
+    const tensor_plan& own = layer(t);
+    row_count result{split_at(grid, row_axis(t, rows)), 1, 0};
+    if (ranks_outputs(t, rows) && grid.size() > 0) {
+      result.layers = own.axes.batch ? grid[0] : has_grouped_columns(own) ? own.groups : 1;
+      result.rows.outer /= result.layers;
+    }
+    result.count = sparsity{share}.count_of(result.rows.outer * result.rows.inner);
+    return result;
+  }
 
   secateur::recipe recipe;
   int version;
@@ -120,6 +132,13 @@ class ruled_tensors {
         if (!positions_.contains(*name)) {
           fail("the recipe's siblings have ", named(*name), ", which the model lacks");
         }
+      }
+    }
+    for (const auto& pair : recipe.outliers) {
+      const bool is_share = pair.second >= 0 && pair.second <= 1;
+      if (!positions_.contains(pair.first) || !is_share) {
+        fail("the recipe's outliers have ", named(pair.first),
+             is_share ? ", which the model lacks" : ", with a share that is not in [0, 1]");
       }
     }
     for (std::size_t t = 0; t < tensors.size(); ++t) {

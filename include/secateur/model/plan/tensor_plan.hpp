@@ -45,7 +45,7 @@ struct tensor_plan {
   /// head. If that is also its `rule`, it is only quantized.
   std::optional<std::size_t> spared_by = {};
   /// What it loses in the end, if a rule ranks it. A share is a `prune_count` of its units here,
-  /// unless it takes a ranking to tell the count, as under `global`.
+  /// unless it takes a ranking to tell the count, as under `global`. A `per_row` has its own share.
   any_budget budget = {};
   /// Its rule's, if that prunes it or rounds it.
   correct_by correct = correct_by::none;
@@ -154,6 +154,41 @@ inline void check_observer(const quantization& given, const unit& per) {
        "layer_solver and give the pruner the results");
 }
 
+inline void check_shares(const rule& given) {
+  if (given.shares != layer_shares::even) {
+    if (!std::holds_alternative<sparsity>(given.budget) &&
+        !std::holds_alternative<per_row>(given.budget)) {
+      fail("shares by ", given.shares, " go with sparsity or per_row");
+    }
+    if (!std::holds_alternative<elements>(unit_of(given))) {
+      fail("shares by ", given.shares, " are of single elements, not of the unit ",
+           unit_text(unit_of(given)));
+    }
+  }
+  if (given.spread != rule{}.spread && given.shares != layer_shares::owl) {
+    fail("spread goes with shares by owl");
+  }
+  const bool in_range = given.spread >= 0 && given.spread <= 0.5;
+  if (!in_range) {
+    fail("spread is ", given.spread, " but must be in [0, 0.5]");
+  }
+}
+
+inline void check_regrowth(const rule& given) {
+  if (!given.regrow) {
+    return;
+  }
+  given.regrow->check();
+  if (!has_budget(given) || !std::holds_alternative<elements>(unit_of(given))) {
+    fail("regrow needs a budget of single elements");
+  }
+  if (given.by.traits().statistic != statistic_of::nothing) {
+    fail("regrow does not go with ", given.by.name(),
+         ", which keeps a statistic; rank by level or "
+         "random, or give the pruner its first masks");
+  }
+}
+
 inline void check_rule(const rule& given) {
   const bool quantizes = given.quantize || given.quantize_activations;
   if (given.exclude == (has_budget(given) || quantizes)) {
@@ -176,7 +211,7 @@ inline void check_rule(const rule& given) {
   const bool is_global = std::holds_alternative<global>(given.budget);
   const bool is_share = is_global || std::holds_alternative<sparsity>(given.budget);
   if ((given.min_sparsity > 0 || given.max_sparsity < 1 || given.min_kept > 0) && !is_share &&
-      !std::holds_alternative<prune_count>(given.budget)) {
+      !std::holds_alternative<prune_count>(given.budget) && given.shares == layer_shares::even) {
     fail("min_sparsity, max_sparsity and min_kept go with sparsity, prune_count or global");
   }
   if ((given.count == counting::weights && !is_share) || (!given.pool.empty() && !is_global)) {
@@ -200,7 +235,10 @@ inline void check_rule(const rule& given) {
   if (ranked == ranked_units::outputs && !std::holds_alternative<output_channels>(by)) {
     fail(given.by.name(), " ranks output channels, not the unit ", unit_text(by));
   }
-  if (given.seed != 0 && !given.by.traits().is_seeded) {
+  check_shares(given);
+  check_regrowth(given);
+  if (given.seed != 0 && !given.by.traits().is_seeded &&
+      !(given.regrow && given.regrow->by == regrow_by::set)) {
     fail(given.by.name(), " takes no seed");
   }
   if (given.correct != correct_by::none && !has_budget(given) && !given.quantize) {

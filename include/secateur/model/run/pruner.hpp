@@ -37,8 +37,8 @@ struct pruner_access;
 /// The weights of a call must be with its executor, and the state follows them there. A call that
 /// throws changes nothing. A value: copies are independent.
 ///
-/// Among ranks, making it, its rounds, every `accumulate` and `forward_activations`
-/// are collective.
+/// Among ranks, making it, its rounds and regrowth, every `accumulate`, `keep_gradients` and
+/// `forward_activations` are collective.
 class pruner {
  public:
   /// Prunes nothing yet. An error if the recipe does not fit the model, or cannot reach its
@@ -57,7 +57,7 @@ class pruner {
   }
   ~pruner() = default;
 
-  /// For after each optimizer step: counts it, prunes if a round falls on it, and calls `apply`.
+  /// For after each optimizer step: counts it, prunes or regrows if that is due, and calls `apply`.
   template <executor Executor>
   SECATEUR_INLINE std::optional<round_report> step(Executor& ex, const model& tensors) {
     return detail::advance(ex, state_, tensors, state_.step + 1);
@@ -97,7 +97,21 @@ class pruner {
     if (step < state_.step || step == std::numeric_limits<std::int64_t>::max()) {
       detail::fail("the pruner is at step ", state_.step, ", so it cannot skip to step ", step);
     }
+    const auto drop_gradients = [&](auto& states) {
+      for (const detail::regrowing_tensor& one : state_.plan->regrowing) {
+        states[one.tensor].statistic.reset();
+      }
+    };
+    std::visit(drop_gradients, state_.tensors);
     state_.step = step;
+  }
+
+  /// If the next step `needs_gradients()`, copies them for it, as a caller must who will mask or
+  /// zero them first, or whose ranks have different ones. It passes over a gradient that is zero at
+  /// every pruned weight. Returns whether the pruner now holds any.
+  template <executor Executor>
+  SECATEUR_INLINE bool keep_gradients(Executor& ex, const model& tensors) {
+    return detail::keep_growth_gradients(ex, state_, tensors);
   }
 
   /// Sets the pruned elements of weights, writable gradients and optimizer state to +0, all in one
@@ -183,7 +197,8 @@ class pruner {
                                 const any_tensor& out) {
     detail::forward_weight(ex, state_, name, weight, out, false);
   }
-  /// Writes the weight's gradient, from that of the latest `forward`'s result.
+  /// Writes the weight's gradient, from that of the latest `forward`'s result. It is masked, unless
+  /// the next step regrows by it.
   template <executor Executor>
   SECATEUR_INLINE void backward(Executor& ex, std::string_view name, const any_tensor& weight,
                                 const any_tensor& gradient, const any_tensor& out) {
@@ -304,6 +319,15 @@ class pruner {
   [[nodiscard]] std::int64_t steps() const { return state_.step; }
   /// Whether the schedule's last round has been.
   [[nodiscard]] bool is_finished() const { return state_.step >= recipe().schedule.end; }
+  /// Whether the next `step` changes masks, by a round or by regrowth.
+  [[nodiscard]] bool is_change_due() const {
+    return is_finished() ? state_.plan->regrows_at(steps() + 1)
+                         : recipe().schedule.round_after(steps()) == steps() + 1;
+  }
+  /// Whether the next `step` regrows by the gradients of pruned weights.
+  [[nodiscard]] bool needs_gradients() const {
+    return state_.plan->regrows_at(steps() + 1, regrow_by::rigl);
+  }
   /// Null if none was set.
   [[nodiscard]] const snapshot* rewind_point() const {
     return state_.origin ? &state_.origin->tensors : nullptr;

@@ -143,7 +143,8 @@ class pruning_round {
     };
 
     if (const auto* const rows = std::get_if<per_row>(&own.budget)) {
-      select(rows_of(scored[0], *rows));
+      select(plan_.rows_of(scored[0], *rows, plan_.local_units(scored[0]).grid(),
+                           share_now_(one.share)));
     } else if (const auto* const pattern = std::get_if<n_of_m>(&own.budget)) {
       const int m = pattern->m();
       const auto going =
@@ -222,31 +223,10 @@ class pruning_round {
     return count_chosen(one, bits);
   }
 
-  [[nodiscard]] row_count rows_of(std::size_t t, const per_row& budget) const {
-    const tensor_plan& layer = plan_.layer(t);
-    const shape grid = plan_.local_units(t).grid();
-    row_count result{split_at(grid, plan_.row_axis(t, budget)), 1, 0};
-    if (plan_.ranks_outputs(t, budget) && grid.size() > 0) {
-      result.layers = layer.axes.batch ? grid[0] : has_grouped_columns(layer) ? layer.groups : 1;
-      result.rows.outer /= result.layers;
-    }
-    result.count =
-        sparsity{share_now_(budget.share())}.count_of(result.rows.outer * result.rows.inner);
-    return result;
-  }
-
   /// Floors rise with the schedule. What lies above them never exceeds what will at the end, so no
   /// round can put the last one out of reach.
   std::int64_t target_now(const pool& one, std::vector<count_limits>& limits) const {
-    const double share = std::visit(
-        [&]<class Budget>(const Budget& budget) {
-          if constexpr (std::is_base_of_v<share_budget, Budget>) {
-            return budget.share();
-          } else {
-            return static_cast<double>(one.target) / static_cast<double>(one.total);
-          }
-        },
-        plan_.recipe.rules[one.rule].budget);
+    const double share = one.share;
     const double now = share_now_(share);
     std::int64_t most = one.target;
     for (const unit_set& set : one.sets) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -40,7 +41,7 @@ bool awaits_correction(const tensor_plan& tensor, const tensor_state<Space>& own
 /// Calls `use(its QAT state or null, the weight under its mask)`.
 template <class Executor, class User, class Space = space_of<Executor>>
 void with_weight(Executor& ex, pruner_state& state, std::string_view name, const any_tensor& weight,
-                 const User& use) {
+                 const User& use, bool is_masked = true) {
   const tensor_plan& tensor = state.plan->tensors[state.plan->position(name)];
   const any_view<Space> values = view_for(ex, name, weight);
   tensor_state<Space>& own = states_on(ex, state)[tensor.owner];
@@ -55,7 +56,7 @@ void with_weight(Executor& ex, pruner_state& state, std::string_view name, const
     }
     require_same_shape("it", values.shape(), "the pruner's", tensor.shape);
     any_qat_state<Space>* const quantizer = own.weights && !awaits ? &*own.weights : nullptr;
-    if (own.bits && !tensor.shard) {  // a gathered weight has its zeros instead
+    if (is_masked && own.bits && !tensor.shard) {  // a gathered weight has its zeros instead
       use(quantizer, masked<Space>{values, *own.bits});
     } else {
       use(quantizer, values);
@@ -83,7 +84,7 @@ template <class Executor>
 void backward_weight(Executor& ex, pruner_state& state, std::string_view name,
                      const any_tensor& weight, const any_tensor& gradient, const any_tensor& out) {
   using space = space_of<Executor>;
-  with_weight(ex, state, name, weight, [&](const any_qat_state<space>* quantizer, const auto& in) {
+  const auto pass_back = [&](const any_qat_state<space>* quantizer, const auto& in) {
     const any_view<space> incoming = gradient.view(ex.space());
     if (quantizer != nullptr) {
       quantizer->backward(ex, in, incoming, out.view(ex.space()));
@@ -91,7 +92,11 @@ void backward_weight(Executor& ex, pruner_state& state, std::string_view name,
       require_same_shape("it", in.shape(), "its gradient", incoming.shape());
       copy_kept(ex, masked_input<space>{incoming, as_input(in).kept}, out.view(ex.space()));
     }
-  });
+  };
+  const plan& planned = *state.plan;
+  const std::optional<regrowth>& how = planned.rule_of(planned.position(name)).regrow;
+  const bool grows = how && how->by == regrow_by::rigl && planned.is_due(*how, state.step + 1);
+  with_weight(ex, state, name, weight, pass_back, !grows);
 }
 
 template <class Executor>

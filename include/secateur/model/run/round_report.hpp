@@ -28,6 +28,9 @@ struct round_report {
   /// Of the tensors that have a budget. A shared weight counts once.
   std::int64_t weights = 0;
   std::int64_t pruned = 0;
+  /// The weights that came back, in the place of as many others. A step that regrows reports on the
+  /// tensors that were due, and has no `budgets`.
+  std::int64_t regrown = 0;
 };
 
 /// What `masks_for` gives.

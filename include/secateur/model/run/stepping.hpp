@@ -11,6 +11,7 @@
 
 #include "secateur/model/run/masking.hpp"
 #include "secateur/model/run/pruning_round.hpp"
+#include "secateur/model/run/regrowing.hpp"
 
 // Moves a pruner along its schedule. Each call checks all that it can before it changes anything.
 
@@ -97,7 +98,7 @@ model_masks<space_of<Executor>> choose_masks(Executor& ex, const model& tensors,
   return result;
 }
 
-/// Moves to a later step, prunes if a round falls on it, and applies the masks.
+/// Moves to a later step, prunes or regrows if that is due, and applies the masks.
 template <class Executor>
 std::optional<round_report> advance(Executor& ex, pruner_state& state, const model& tensors,
                                     std::int64_t step) {
@@ -107,6 +108,8 @@ std::optional<round_report> advance(Executor& ex, pruner_state& state, const mod
     report = tighten_state(
         ex, state, tensors, [&](double all) { return timing.share_at(step, all); }, true);
     report->step = step;
+  } else if (state.plan->regrows_at(step)) {
+    report = regrow_state(ex, state, tensors, step);
   } else {
     apply_state(ex, state, tensors, false);
   }

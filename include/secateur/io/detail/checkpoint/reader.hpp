@@ -192,7 +192,7 @@ class pruner_reader {
       const mask_view<host>& bits = masks.at(tensor.name);
       require_same_shape(named(tensor.name).c_str(), tensor.shape, "its mask", bits.shape());
       states[t].bits.emplace(ex_, bits);
-      if (planned->traits(t).statistic != statistic_of::nothing) {
+      if (planned->traits(t).statistic != statistic_of::nothing || planned->rule_of(t).regrow) {
         states[t].statistic = read_statistic(*planned, t);
       }
     }
