@@ -82,14 +82,14 @@ def test_movement_gathers_every_step(device):
 def test_masks_regrow_under_clipping_and_only_rounds_rewind(device, interval, every):
     rule = {"sparsity": 0.8, "regrow": {"every": every, "end": 99}}
     module, callback = Classifier(), PruningCallback({"rules": [rule]}, interval=interval, rewind=0)
-    first = module.net[0].bias.detach().clone()
+    first = module.net[1].bias.detach().clone()
     fit(module, [callback], 3, device, gradient_clip_val=0.1, accumulate_grad_batches=2)
     pruning, regrowing = callback.reports
     assert regrowing.regrown > 0
     assert regrowing.pruned == pruning.pruned
     assert_masked(callback.pruner)
     if interval == "step":  # Adam moves a weight by about its rate in a step, and there were five
-        assert (module.net[0].bias.cpu() - first).abs().max() > 3 * 3e-3
+        assert (module.net[1].bias.cpu() - first).abs().max() > 3 * 3e-3
 
 
 def test_each_lottery_round_starts_from_the_originals_under_the_mask(device):

@@ -19,7 +19,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.fixture(scope="module")
 def page():
-    text = "".join((DOCS / f"{one}.md").read_text() for one in ("pytorch", "compress", "migrating"))
+    pages = ("pytorch", "compress", "budgets", "sparse-training", "migrating")
+    text = "".join((DOCS / f"{one}.md").read_text() for one in pages)
     names = {"secateur": secateur}
     exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
     return names
@@ -45,6 +46,24 @@ def test_the_compression_example(page):
     codes = page["compress_language_model"](model, torch.randint(40, (8, 16))).convert()
     assert len(codes) == 8
     assert ((model.model.layers[0].mlp.up_proj.weight == 0).view(-1, 4).sum(1) >= 2).all()
+
+
+def test_the_examples_of_budgets(page, tmp_path):
+    batches = [pictures(0)[0]]
+    for name, share in (("prune_by_owl", 0.6), ("permute_and_prune", 0.5)):
+        model = conv_net()
+        page[name](model, batches)
+        weights = torch.cat([model[n].weight.flatten() for n in (6, 8)])
+        assert (weights == 0).float().mean() == pytest.approx(share, abs=0.001)
+    recipe = page["fit_into_a_fifth"](conv_net(), batches, tmp_path / "losses.svg")
+    assert any("quantize" in rule for rule in recipe["rules"])
+
+
+def test_the_sparse_training_example(page, capsys):
+    model = conv_net()
+    losses = (loss_on(model, step) for step in range(100))
+    page["train_sparse"](model, torch.optim.SGD(model.parameters(), 0.01), losses, 400)
+    assert re.fullmatch(r"step 100: [1-9]\d* weights regrew\n", capsys.readouterr().out)
 
 
 def test_the_lora_example(page):

@@ -13,8 +13,12 @@ from ._reports import BudgetReport, CompressionReport, LayerReport, RoundReport
 if TYPE_CHECKING:
     from ._compress import compress
     from ._couple import couple
+    from ._outliers import with_outliers
+    from ._permute import Reordering, permute
     from ._pruner import Pruner
+    from ._sensitivity import sensitivity
     from ._shrink import shrink
+    from ._tradeoffs import Sensitivity, Trial
 
 __all__ = [
     "BudgetReport",
@@ -26,16 +30,22 @@ __all__ = [
     "Pruner",
     "QuantParams",
     "Quantized",
+    "Reordering",
     "RoundReport",
+    "Sensitivity",
+    "Trial",
     "allocate",
     "compress",
     "convert",
     "couple",
     "fake_quantize",
     "has_cuda",
+    "permute",
+    "sensitivity",
     "set_num_threads",
     "shrink",
     "tighten",
+    "with_outliers",
 ]
 
 if not TYPE_CHECKING:
@@ -44,9 +54,15 @@ if not TYPE_CHECKING:
         """Only these need PyTorch, so only they import that."""
         homes = {
             "Pruner": "._pruner",
+            "Reordering": "._permute",
+            "Sensitivity": "._tradeoffs",
+            "Trial": "._tradeoffs",
             "compress": "._compress",
             "couple": "._couple",
+            "permute": "._permute",
+            "sensitivity": "._sensitivity",
             "shrink": "._shrink",
+            "with_outliers": "._outliers",
         }
         if name not in homes:
             raise AttributeError(f"module 'secateur' has no attribute {name!r}")

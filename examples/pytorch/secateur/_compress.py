@@ -15,6 +15,7 @@ from ._compression import Compression
 from ._journal import Journal, fingerprint
 from ._modules import find_slots, unwrap
 from ._native import Error, Kind
+from ._outliers import lacks_outliers, measured_outliers
 from ._passes import Batch, arguments_from, device_from, evaluating
 from ._pruner import Pruner
 from ._recipes import Recipe, to_json
@@ -113,6 +114,8 @@ def compress(
     """
     model, arguments, options = unwrap(model), arguments_from(batches), options_from(solver)
     place = device_from(device)
+    if lacks_outliers(model, recipe):
+        recipe = measured_outliers(model, recipe, arguments, place)
     pruner, report = _pruner_for(model, recipe)
     journal = None
     try:

@@ -24,16 +24,6 @@ from ._tracking import Tracked
 from ._views import gradients_of, views
 
 
-def _weight_of(target: Target) -> Tensor:
-    """As its layer uses it."""
-    place = target.places[0]
-    computed = place.computed()
-    if computed is not None and computed.normed is not None:
-        return computed.normed.weight().detach()
-    weight: Tensor = getattr(place.layer, place.attribute)
-    return weight.detach()
-
-
 class Compression:
     """The pruner is new, and its quantization-aware training is off. Its masks are scratch."""
 
@@ -148,7 +138,7 @@ class Compression:
         elif planned.correct is not None and planned.rule is not None:
             why = f"a weight of kind {planned.kind.name} with these axes cannot be corrected"
         return plainly(
-            planned, self._rule_of(target), _weight_of(target), self._mask_of(target), why
+            planned, self._rule_of(target), target.places[0].as_used(), self._mask_of(target), why
         )
 
     def _solve_wave(
@@ -166,7 +156,9 @@ class Compression:
         def begin(group: Group, target: Target) -> Solving:
             if target.name in ranked:
                 self._rank_by_inputs(target, lambda part: not gathering.tokens[group, part])
-            weight = _weight_of(target).to(self.passes.place_of(next(iter(group.use.blocks))))
+            weight = (
+                target.places[0].as_used().to(self.passes.place_of(next(iter(group.use.blocks))))
+            )
             return Solving(target.planned, self._rule_of(target), weight, self._mask_of(target))
 
         begun |= {one.name: begin(group, one) for group, one in new}

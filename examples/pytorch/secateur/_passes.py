@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._algebra import linear_by_onednn, suits_onednn
 from ._blocks import Block, find_blocks
@@ -66,6 +66,10 @@ def device_from(given: str | torch.device | None) -> torch.device | None:
         usable = "the CPU and CUDA" if has_cuda else "the CPU alone"
         raise Error(f'secateur: this package was built for {usable}, not for "{given}"')
     return device
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    return [one for one in tree_leaves(tree) if isinstance(one, Tensor)]
 
 
 def moved(tree: object, device: torch.device, copy: bool = False) -> Any:  # noqa: ANN401

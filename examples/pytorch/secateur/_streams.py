@@ -37,10 +37,10 @@ class Replay:
         self.passes, self.calls, self.stream = passes, survey.calls, stream
         self.last, self.settled = set(last), settled
 
-    def run(self, index: int) -> None:
+    def run(self, index: int) -> object:
         self._outputs, self._awaited = self.stream[index], set(self.last)
         self._blanks: dict[object, Tensor] = {}
-        self.passes.run(index)
+        return self.passes.run(index)
 
     def _stand_in(self, leaf: object) -> object:
         """NaN would show if a value that the survey took for unused were used after all."""

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_structure
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_structure
 
 from ._blocks import Block
 from ._calibration import Listener, listening
-from ._passes import Passes, moved
+from ._passes import Passes, moved, tensors_in
 from ._reports import Planned
 from ._tracking import Tracked
 from ._watching import version_of
@@ -108,7 +108,8 @@ class Survey(Listener):
                 if tree_structure(batch) not in structures or self.uses.keys() != owners:
                     structures.append(tree_structure(batch))
                     self._begin(index)
-                    passes.run(index)
+                    for leaf in tensors_in(passes.run(index)):
+                        self._read(self._origin(leaf))
         for block, calls in self.calls.items():
             if block in self._leaking or calls.is_repeated:
                 calls.structure = None
@@ -145,7 +146,7 @@ class Survey(Listener):
             self._leaking.add(block)
         else:  # as a stored output is, it shares memory with nothing
             result = moved(result, self._home, copy=True)
-        for leaf in _tensors_in(result):
+        for leaf in tensors_in(result):
             self._mark(leaf, _Origin(frozenset({block}), None, self._origin(leaf).depth))
         self._block, calls.structure = None, structure
         calls.end = calls.end or next(self._clock)
@@ -186,13 +187,13 @@ class Survey(Listener):
     ) -> Any:  # noqa: ANN401
         for y, other in itertools.permutations(summands(func, args, kwargs), 2):
             self._see_sum(y, other)
-        given = [(one, version_of(one)) for one in _tensors_in((args, kwargs))]
+        given = [(one, version_of(one)) for one in tensors_in((args, kwargs))]
         result = super().__torch_function__(func, types, args, kwargs)
         storages = {one.untyped_storage() for one, _ in given if _has_storage(one)}
         written = [one for one, version in given if version_of(one) != version]
         written += [
             one
-            for one in _tensors_in(result)
+            for one in tensors_in(result)
             if _has_storage(one) and one.untyped_storage() not in storages
         ]
         if not written and func not in _READS:
@@ -211,7 +212,3 @@ class Survey(Listener):
 
 def _has_storage(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested
-
-
-def _tensors_in(tree: object) -> list[Tensor]:
-    return [one for one in tree_leaves(tree) if isinstance(one, Tensor)]

@@ -166,7 +166,7 @@ class _Measuring(fx.Interpreter):
 
 
 @contextlib.contextmanager
-def _same_random_state(model: nn.Module) -> Iterator[None]:
+def same_random_state(model: nn.Module) -> Iterator[None]:
     """A draw that depends on no input is made while tracing, too."""
     states = random.getstate(), np.random.get_state()
     try:
@@ -181,7 +181,7 @@ def _measure(trace: Trace, inputs: Sequence[object]) -> None:
     for module in trace.root.modules():
         module.training = False  # so that no statistics move
     try:
-        with torch.no_grad(), _same_random_state(trace.root):
+        with torch.no_grad(), same_random_state(trace.root):
             _Measuring(trace).run(*inputs)
     except Exception as error:
         raise Error(f"secateur: the model fails on the example: {error}") from error
@@ -196,7 +196,7 @@ def traces(model: nn.Module, example: Example) -> Iterator[Trace]:
     defaults = {one.name: one.default for one in rest if one.default is not one.empty}
     for training in (False, True):
         try:
-            with _same_random_state(model):
+            with same_random_state(model):
                 trace = _trace(_stand_in(model, training, {}), defaults)
         except Exception as error:
             raise Error(

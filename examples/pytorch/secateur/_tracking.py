@@ -95,3 +95,11 @@ class Tracked:
         if (found := self.find()) is None:
             raise lost(self.name)
         return found
+
+    def as_used(self) -> Tensor:
+        """The values that its layer uses, which may be computed from it."""
+        computed = self.computed()
+        if computed is not None and computed.normed is not None:
+            return computed.normed.weight().detach()
+        values: Tensor = getattr(self.layer, self.attribute)
+        return values.detach()
