@@ -6,6 +6,7 @@ result's error is measured here in float64, on the calibration tokens and on as 
 
 import ctypes
 import importlib
+import math
 import os
 import statistics
 import sys
@@ -50,12 +51,11 @@ def peer(folder: Path, dense: Tensor) -> Solver:
     zero_points = torch.zeros_like(scales, dtype=torch.int8)
 
     def solve(w: Tensor, gram: Tensor) -> Tensor:
-        solved: Tensor
         solved, _, gave_up = gptq.quantize_weight(
             w[None], gram[None], scales, zero_points, None, grid
         )
         assert not gave_up.any()
-        return solved[0]
+        return torch.squeeze(solved, 0)
 
     return solve
 
@@ -63,7 +63,7 @@ def peer(folder: Path, dense: Tensor) -> Solver:
 def activations(tokens: int) -> Tensor:
     """Correlated and of very different sizes, as a model's are."""
     causes = SIZE // 4
-    shared = torch.randn(tokens, causes) @ torch.randn(causes, SIZE) * causes**-0.5
+    shared = torch.randn(tokens, causes) @ torch.randn(causes, SIZE) / math.sqrt(causes)
     return (shared + 0.3 * torch.randn(tokens, SIZE)) * (0.5 * torch.randn(SIZE)).exp()
 
 
