@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -32,8 +33,8 @@ def reordered(model, make_input, recipe=TWO_OF_FOUR):
     return {name for name, one in report.items() if one.order is not None}, report
 
 
-def lost_share(squares):
-    groups = squares.movedim(1, -1).reshape(-1, 4)
+def lost_share(scores):
+    groups = scores.movedim(1, -1).reshape(-1, 4)
     return (groups.sort().values[:, :2].sum() / groups.sum()).item()
 
 
@@ -55,9 +56,9 @@ def test_the_report_has_the_order_and_what_the_pattern_loses(rule, device):
     assert_same(model[2].weight, old[2].weight[:, order])
     assert_same((model[0].weight, model[0].bias.grad), (old[0].weight[order], gradient[order]))
     for one, share in ((old, before), (model, after)):
-        squares = one[2].weight.square() * (one[:2](x).square().sum(0) if rule else 1)
-        assert share == pytest.approx(lost_share(squares), rel=1e-4)
-    assert after < 0.8 * before
+        scores = one[2].weight.abs() * (one[:2](x).norm(dim=0) if rule else 1)
+        assert share == pytest.approx(lost_share(scores), rel=1e-4)
+    assert after < 0.95 * before
     assert model.training
 
 
@@ -80,6 +81,36 @@ class Residual(nn.Module):
         return self.head(functional.adaptive_avg_pool2d(x, 1).flatten(1))
 
 
+@pytest.fixture
+def always_folding(monkeypatch):
+    monkeypatch.setattr("secateur._permute._is_worse", lambda *_: False)
+
+
+class Forked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.left, self.right = nn.Linear(5, 16), nn.Linear(16, 6), nn.Linear(16, 6)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        return self.left(hidden) * self.right(hidden)
+
+
+def test_a_shared_order_is_taken_only_if_the_pruned_outputs_gain():
+    recipe, taken = {"rules": [{"names": ["left.weight", "right.weight"], "pattern": "2:4"}]}, set()
+    for _ in range(12):
+        plain, x = scrambled(Forked()), torch.randn(9, 5).double()
+        model, dense = copy.deepcopy(plain), plain(x)
+        is_taken = secateur.permute(model, recipe, [x], passes=1)["left.weight"].order is not None
+        for one in (plain, model):
+            secateur.Pruner(one, recipe).next_round()
+        old, new = ((one(x) - dense).norm() for one in (plain, model))
+        assert new < old if is_taken else new == old
+        taken.add(is_taken)
+    assert taken == {True, False}
+
+
+@pytest.mark.usefixtures("always_folding")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_a_residual_network_folds_through_norms_gates_and_depthwise_layers(layout):
     model = scrambled(Residual()).to(memory_format=layout)
@@ -92,6 +123,7 @@ def test_a_residual_network_folds_through_norms_gates_and_depthwise_layers(layou
     ("family", "staying"),
     [("Llama", ["o_proj"]), ("GPT2", ["attn.c_proj"]), ("Phi3", ["o_proj", "down"])],
 )
+@pytest.mark.usefixtures("always_folding")
 def test_a_transformer_folds_its_stream_and_its_hidden_layers(family, staying):
     ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
     model = scrambled(language_model(family, **ids))
@@ -172,3 +204,20 @@ def test_what_the_run_cannot_show_leaves_the_model_as_it_was():
     secateur.Pruner(model, TWO_OF_FOUR)
     with pytest.raises(secateur.Error, match="old order"):
         secateur.permute(model, TWO_OF_FOUR, [x])
+
+
+@pytest.mark.parametrize("method", ["index_select", "copy_"])
+def test_interrupts_leave_the_model_as_it_was(method, monkeypatch):
+    model, calls, original = mlp(), itertools.count(), getattr(torch.Tensor, method)
+    before = copy_of(model)
+
+    def interrupted(*args):
+        result = original(*args)
+        if next(calls) in (1, 3):  # the second is while it undoes
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(torch.Tensor, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        secateur.permute(model, TWO_OF_FOUR, [torch.randn(3, 8)])
+    assert_same(copy_of(model), before)

@@ -68,7 +68,8 @@ def test_a_language_model_is_measured_by_divergence_with_earlier_blocks_cached(b
     batch = {"input_ids": torch.randint(40, (2, 6)), "attention_mask": real.long()}
     rule = {"names": "*_proj.weight", "pattern": "1:4", "correct": True}
     with model.model.layers[0].register_forward_hook(lambda *_: calls.append(0)):
-        table = table_of(model, [batch], rule, sparsities=[0.5], by_block=by_block)
+        given = tuple(batch.values()) if by_block else batch
+        table = table_of(model, [given], rule, sparsities=[0.5], by_block=by_block)
     assert len(table) == (2 if by_block else 14)
     assert len(calls) <= len(table) // 2 + 5
 

@@ -1,14 +1,13 @@
 """A loss that needs no labels: how far a model's outputs are from those of the dense one."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from ._native import Error
-from ._passes import tensors_in
+from ._padding import arguments_of
+from ._passes import Arguments, tensors_in
 
 
 def _logits_in(output: object) -> Tensor | None:
@@ -20,12 +19,13 @@ class Drift:
     """For one batch. Where the output has `logits` it is the mean KL divergence of their
     predictions, and otherwise the squared error over the dense output's squares."""
 
-    def __init__(self, dense: object, keywords: Mapping[str, Any]) -> None:
-        self._mask = keywords.get("decoder_attention_mask", keywords.get("attention_mask"))
+    def __init__(self, dense: object, model: nn.Module, batch: Arguments) -> None:
+        given = arguments_of(model, *batch)
+        own = "decoder_attention_mask" if "decoder_attention_mask" in given else "attention_mask"
+        self._mask = given.get(own)
         self._is_logits = _logits_in(dense) is not None
         self._dense = [one.to("cpu", copy=True) for one in self._parts(dense)]
-        if not self._dense:
-            raise Error("secateur: the model returns no floating tensor to compare; give a loss")
+        self.is_blind = not self._dense
 
     def _parts(self, output: object) -> list[Tensor]:
         """Without padding."""

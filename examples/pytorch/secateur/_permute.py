@@ -1,5 +1,6 @@
 """Reorders a model's channels so that N:M patterns lose less, and keeps what it computes."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from . import _live, _native
 from ._arrays import export
 from ._axes import Axes
+from ._drift import Drift
+from ._functions import allocate
 from ._model_recipes import recipe_for
 from ._modules import Slot, unwrap
 from ._native import Error, Kind
@@ -31,7 +34,7 @@ class Reordering(NamedTuple):
 
     #: Position i now has the channel that was `order[i]`. None if they stayed.
     order: Tensor | None
-    #: The share of the weight's squared scores that the pattern prunes, before and after.
+    #: The share of the weight's scores that the pattern prunes, before and after.
     before: float | None = None
     after: float | None = None
     #: Why they stayed.
@@ -69,26 +72,54 @@ def _readers(slots: Mapping[str, Slot], recipe: Mapping[str, Any]) -> list[_Read
 
 
 def _scores(reader: _Reader, probe: Probe | None) -> Tensor:
-    """Squared, on the host, with a column for each channel. Their mean is 1, so that layers count
+    """On the host, with a column for each channel. Their mean is 1, so that layers count
     by their sizes and not by their scales."""
     planned = reader.planned
-    squares = reader.place.as_used().to("cpu", torch.float32).square()
+    scores = reader.place.as_used().to("cpu", torch.float32).abs()
     if probe is not None and reader.by_inputs:
         axes = planned.axes[1:]
         sizes = [extent if axis in axes else 1 for axis, extent in enumerate(planned.shape)]
         sums = torch.tensor(_native.sums_of(probe.native, planned.name), dtype=torch.float64)
-        squares *= (sums / sums.mean().clamp(min=1e-300)).float().view(sizes)
-    if not (mean := squares.mean()).isfinite():
+        scores *= (sums / sums.mean().clamp(min=1e-300)).sqrt().float().view(sizes)
+    if not (mean := scores.mean()).isfinite():
         raise Error(f'secateur: "{planned.name}" has weights that are not finite')
-    return (squares / (mean or 1)).movedim(reader.axis, -1).flatten(0, -2)
+    return (scores / (mean or 1)).movedim(reader.axis, -1).flatten(0, -2)
 
 
 def _lost(scores: Tensor, pattern: tuple[int, int]) -> float:
     return 1 - _native.permutation_for(export(scores), *pattern, 0, 0)[1]
 
 
+def _drift_under(
+    runs: Passes, readers: Sequence[_Reader], probe: Probe | None, order: Tensor
+) -> float:
+    """Of the model's outputs, were these weights pruned with their channels in that order."""
+    lent = {}
+    for one in readers:
+        mask = allocate(_scores(one, probe)[:, order], pattern="{}:{}".format(*one.pattern))
+        values = one.place.as_used().movedim(one.axis, -1)
+        keep = torch.from_numpy(mask.numpy())[:, order.argsort()].reshape(values.shape)
+        lent[one.place] = (values * keep.to(values.device)).movedim(-1, one.axis)
+    total = 0.0
+    for index, batch in enumerate(runs.batches):
+        with runs.running(), same_random_state(runs.model):
+            drift = Drift(runs.run(index), runs.model, batch)
+        with runs.running(lent=lent, outside=lent), same_random_state(runs.model):
+            total += drift(runs.run(index))
+    return total
+
+
+def _is_worse(runs: Passes, readers: Sequence[_Reader], probe: Probe | None, order: Tensor) -> bool:
+    """Many layers gain little from one order, and all then lose weights of the same channels. So
+    their scores do not tell whether it helps."""
+    new, old = (
+        _drift_under(runs, readers, probe, one) for one in (order, torch.arange(len(order)))
+    )
+    return new > old
+
+
 def _search(
-    readers: Sequence[_Reader], probe: Probe | None, passes: int, seed: int
+    runs: Passes, readers: Sequence[_Reader], probe: Probe | None, passes: int, seed: int
 ) -> dict[str, Reordering]:
     """One order for weights that read the same channels. It suits the pattern of the largest."""
     sizes = [math.prod(one.planned.shape) for one in readers]
@@ -106,19 +137,45 @@ def _search(
         before, after = _lost(scores, one.pattern), _lost(scores[:, order], one.pattern)
         made[one.planned.name] = Reordering(order, before, after)
         gain += size * (before - after)
-    if gain > 0:
+    if gain <= 0:
+        note = "no better order was found"
+    elif len(readers) > 1 and _is_worse(runs, readers, probe, order):
+        note = "the order that was found made the pruned model's outputs worse"
+    else:
         return made
-    note = "no better order was found"
     return {name: Reordering(None, one.before, one.before, note) for name, one in made.items()}
 
 
-def _reorder(classes: Mapping[Tensor, Sequence[int | None]], orders: Mapping[int, Tensor]) -> None:
-    for tensor, ids in classes.items():
-        for axis, own in enumerate(ids):
-            for values in (tensor, tensor.grad) if own in orders else ():
-                if values is not None and own is not None:
-                    values.copy_(values.index_select(axis, orders[own].to(values.device)))
-    torch.clear_autocast_cache()
+class _Moves:
+    """Reorders one axis of one tensor at a time. After an interrupt it can go on, or back."""
+
+    def __init__(
+        self, classes: Mapping[Tensor, Sequence[int | None]], orders: Mapping[int, Tensor]
+    ) -> None:
+        self.steps = [
+            (values, axis, orders[own].to(values.device))
+            for tensor, ids in classes.items()
+            for axis, own in enumerate(ids)
+            for values in (tensor, tensor.grad)
+            if own is not None and own in orders and values is not None
+        ]
+        self._done = 0
+        self._begun: tuple[Tensor, Tensor, int] | None = None
+
+    def is_at(self, count: int) -> bool:
+        return self._done == count and self._begun is None
+
+    def go_to(self, count: int) -> None:
+        while not self.is_at(count):
+            if self._begun is None:
+                is_back = count < self._done
+                values, axis, order = self.steps[self._done - is_back]
+                moved = values.index_select(axis, order.argsort() if is_back else order)
+                self._begun = values, moved, self._done + (-1 if is_back else 1)
+            values, moved, self._done = self._begun
+            values.copy_(moved)
+            self._begun = None
+        torch.clear_autocast_cache()
 
 
 def _results(passes: Passes) -> list[Tensor]:
@@ -139,9 +196,9 @@ def _fold(
 ) -> None:
     """Code outside PyTorch's operations is not seen, so the result is checked."""
     precision = max(torch.finfo(one.dtype).eps for one in classes if one.is_floating_point())
-    before = _results(passes)
-    _reorder(classes, orders)
+    before, moves = _results(passes), _Moves(classes, orders)
     try:
+        moves.go_to(len(moves.steps))
         pairs = zip(before, _results(passes), strict=True)
         if not all(_is_close(old, new, precision) for old, new in pairs):
             raise Error(
@@ -149,7 +206,9 @@ def _fold(
                 "put back; it may use them outside PyTorch, or keep state between calls"
             )
     except BaseException:
-        _reorder(classes, {key: order.argsort() for key, order in orders.items()})
+        while not moves.is_at(0):
+            with contextlib.suppress(KeyboardInterrupt):  # stopping now would ruin the model
+                moves.go_to(0)
         raise
 
 
@@ -157,8 +216,9 @@ def permute(
     model: nn.Module, recipe: Recipe, batches: Iterable[Batch], *, passes: int = 64, seed: int = 0
 ) -> dict[str, Reordering]:
     """Reorders channels in place, so that the recipe's patterns will prune smaller weights. Every
-    tensor that makes or reads those channels is reordered too, so the model computes what it did.
-    It prunes nothing, and returns what it did for each weight that has a pattern.
+    tensor that makes or reads those channels is reordered too, so calls like those of the
+    batches give what they did, though hidden states have the new order. It prunes nothing, and
+    returns what it did for each weight that has a pattern.
 
     The batches show how the channels flow, and give the inputs' norms to rules that rank by `wanda`
     or have `correct`. The time of the search grows with `passes`. Make optimizers afterwards.
@@ -199,7 +259,7 @@ def permute(
             probe.calibrate(runs)
         orders = {}
         for own, some in sets.items():
-            report |= _search(some, probe, passes, seed)
+            report |= _search(runs, some, probe, passes, seed)
             if (order := report[some[0].planned.name].order) is not None:
                 orders[own] = order
         if orders:

@@ -147,7 +147,12 @@ class _Measure:
 
     def _see(self, output: object, index: int) -> None:
         if self._loss is None and index == len(self._drifts):
-            self._drifts.append(Drift(output, self._trials.passes.batches[index][1]))
+            passes = self._trials.passes
+            self._drifts.append(Drift(output, passes.model, passes.batches[index]))
+            if self._drifts[index].is_blind:
+                raise Error(
+                    "secateur: the model returns no floating tensor to compare; give a loss"
+                )
         loss = self._drifts[index](output) if self._loss is None else self._loss(output, index)
         self._losses.append(float(loss))
 
