@@ -31,6 +31,10 @@ class torch_algebra final : public sec::linear_algebra<Space> {
     const nb::gil_scoped_acquire held;
     function("multiply")(alpha, tensor_of(a), tensor_of(b), beta, tensor_of(c));
   }
+  void add_gram(const sec::matrix_ref& x, const sec::matrix_ref& c) override {
+    const nb::gil_scoped_acquire held;
+    function("add_gram")(tensor_of(x), tensor_of(c));
+  }
   bool factor(const sec::matrix_ref& a) override {
     const nb::gil_scoped_acquire held;
     return nb::cast<bool>(function("factor")(tensor_of(a)));

@@ -56,6 +56,14 @@ def multiply(alpha: float, a: Tensor, b: Tensor, beta: float, c: Tensor) -> None
             c.add_(linear_by_onednn(a, b.T), alpha=alpha)
 
 
+def add_gram(x: Tensor, c: Tensor) -> None:
+    """Strips of the lower triangle. With the features as rows, no strip needs a copy of its own."""
+    rows, strip = x.T.contiguous(), max(len(c) // 1024 * 128, 192)
+    for first in range(0, len(c), strip):
+        last = first + strip
+        multiply(1, rows[first:], rows[first:last].T, 1, c[first:, first:last])
+
+
 def factor(a: Tensor) -> bool:
     lower, failure = torch.linalg.cholesky_ex(a)
     a.copy_(lower)
