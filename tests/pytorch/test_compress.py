@@ -200,7 +200,10 @@ def test_a_batch_is_a_tensor_a_tuple_or_keywords():
     model, x = residual_net(2), correlated(90, 12)
     twin, (a, b, c) = copy.deepcopy(model), x.split(30)
     compressed(model, [a, b, c], sparsity=0.5)
+    other, buffer = copy.deepcopy(twin), torch.empty_like(a)
     compressed(twin, iter([(a,), [b], {"input": c}]), sparsity=0.5)
+    compressed(other, (buffer.copy_(one) for one in (a, b, c)), sparsity=0.5)
+    assert_same(copy_of(other), copy_of(twin))
     assert_same(copy_of(model), copy_of(twin))
 
 
@@ -279,6 +282,51 @@ def test_a_tied_head_is_left_dense_unless_it_is_named():
     assert zeros_in(model.model.embed_tokens.weight) == 0.5
 
 
+def test_a_tied_embedding_keeps_its_own_rule():
+    model = language_model(tie_word_embeddings=True)
+    expected = secateur.fake_quantize(model.lm_head.weight.detach(), bits=8)
+    with pytest.raises(secateur.Error, match="also the embedding"):
+        compressed(model, [words()], kinds="head", sparsity=0.5)
+    rules = [
+        {"kinds": "embedding", "quantize": {"bits": 8}},
+        {"kinds": "linear", "sparsity": 0.5, "correct": True},
+    ]
+    secateur.compress(model, {"rules": rules}, [words()], progress=False)
+    assert_same(model.lm_head.weight, expected)
+
+
+@pytest.mark.parametrize("rule", [{"quantize": {"bits": 4}}, {"sparsity": 0.75}])
+def test_a_sparse_model_keeps_its_zeros(rule):
+    model, x = residual_net(2), correlated(200, 12)
+    earlier = compressed(model, [x], pattern="2:4")
+    keep = keep_of(earlier)
+    earlier.remove()
+    report = compressed(model, [x], **rule).report
+    for name, flags in keep.items():
+        assert not model.get_parameter(name)[~flags].any()
+        assert zeros_in(model.get_parameter(name)) >= rule.get("sparsity", 0.5)
+        assert "50% of zeros" in report[name].note
+
+
+class Projecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.weight = nn.LSTM(12, 12), nn.Parameter(torch.randn(12, 12))
+
+    def forward(self, x):
+        return self.memory(x)[0] @ self.weight
+
+
+def test_a_bare_parameter_is_fitted_only_to_the_products_that_it_is_in():
+    model, x = Projecting(), correlated(200, 12)
+    with pytest.warns(UserWarning, match="3 of 3 .* in a product along its axis 1"):
+        compressed(copy.deepcopy(model), [x], sparsity=0.5)
+    y, rule = model(x), {"names": "weight", "sparsity": 0.5, "correct": True}
+    recipe = {"rules": [rule], "layers": [{"names": "weight", "kind": "transposed_linear"}]}
+    report = secateur.compress(model, recipe, [x], progress=False).report["weight"]
+    assert report.error == pytest.approx(distance(model(x), y), rel=0.02)
+
+
 def test_statistics_are_shared_and_do_not_pile_up(monkeypatch):
     alive, counts = weakref.WeakSet(), []
 
@@ -290,7 +338,7 @@ def test_statistics_are_shared_and_do_not_pile_up(monkeypatch):
 
     monkeypatch.setattr(_native, "Solver", Counted)
     compressed(language_model(num_hidden_layers=4), [words()], names="*_proj.*", sparsity=0.5)
-    assert len(counts) == 4 * 4  # for seven layers in each block
+    assert len(counts[1:]) == 4 * 4  # for seven layers in each block; the first checks the options
     assert max(counts) <= 2
 
 

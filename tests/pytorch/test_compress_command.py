@@ -65,6 +65,13 @@ def test_packed_has_the_codes_of_the_same_weights():
     assert_same(packed["lm_head.weight"], dense["lm_head.weight"])
 
 
+def test_stacked_experts_are_packed_too():
+    language_model("Mixtral", num_local_experts=2).save_pretrained("model")
+    Path("recipe").write_text(json.dumps({"rules": [RULE | {"names": "*.experts.*"}]}))
+    assert run("--quiet --packed") == 0
+    assert sum("packed/values/" in name for name in load_file("out/model.safetensors")) == 2
+
+
 def test_the_same_command_goes_on_after_an_interrupt(monkeypatch):
     add, solved = Journal.add, []
 

@@ -89,7 +89,7 @@ def assert_untouched(model, before):
     for one in model.modules():
         assert one.training
         assert not one._forward_hooks and not one._forward_pre_hooks
-        assert vars(one).keys() == vars(copy.deepcopy(one)).keys() - {"_call_impl", "weight"}
+        assert vars(one).keys().isdisjoint({"_call_impl", "weight"})
 
 
 @pytest.mark.parametrize(
@@ -193,8 +193,11 @@ def test_a_work_folder_serves_only_its_own_work(tmp_path):
     model, x, folder = residual_net(2), correlated(60, 12), tmp_path / "work"
     usual = {"recipe": RECIPE, "batches": [x], "work_folder": folder, "progress": False}
     secateur.compress(copy.deepcopy(model), **usual)
+    nudged, longer = copy.deepcopy(model), copy.deepcopy(model).append(nn.ReLU())
+    nudged[1].down.weight.data[5, 5] += 1
     for other in [
-        {"model": residual_net(2)},
+        {"model": nudged},
+        {"model": longer},
         {"batches": [x[1:]]},
         {"recipe": {"rules": [{"sparsity": 0.5}]}},
         {"solver": {"aim": 0}},

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 
 from ._arrays import export
 from ._core import Core
-from ._modules import descend
+from ._modules import descend, type_name
 from ._native import Error, Kind
 from ._padding import Padding, arguments_of
 from ._reports import Planned
@@ -44,6 +45,15 @@ def _before_projection(attention: Any, given: dict[str, Any]) -> Tensor:  # noqa
     return nn.MultiheadAttention.forward(twin, **own)[0]
 
 
+def is_plain_layer(tracked: Tracked) -> bool:
+    """Whether a call of its layer is known to multiply its arguments by this weight."""
+    layer = tracked.layer
+    if isinstance(layer, nn.MultiheadAttention):
+        return True
+    is_linear = type(layer).forward is nn.Linear.forward or type_name(layer) == "Conv1D"
+    return tracked.attribute == "weight" and (is_linear or isinstance(layer, _ConvNd))
+
+
 def _in_use(tracked: Tracked) -> object:
     layer = tracked.layer
     return layer.__dict__.get(tracked.attribute, layer._parameters.get(tracked.attribute))
@@ -55,6 +65,8 @@ class Listener(TorchFunctionMode):
 
     #: Whether it wants every call of a function, and not only the products of its weights.
     sees_all = False
+    #: Whether it takes the first argument of any layer for the input of that layer's weights.
+    guesses_inputs = True
 
     def __init__(self, plan: Mapping[str, Planned]) -> None:
         super().__init__()
@@ -65,6 +77,9 @@ class Listener(TorchFunctionMode):
         """`real` tells the rows from padding. A stack's input is one expert's, or else has the
         experts as its first axis."""
         raise NotImplementedError
+
+    def hears_calls_of(self, tracked: Tracked) -> bool:
+        return self.guesses_inputs or is_plain_layer(tracked)
 
     def see_call(
         self, tracked: Tracked, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -126,7 +141,8 @@ class Listener(TorchFunctionMode):
                 operand.stride(summed) == weight.stride(inputs)
                 and x.shape[-1] == weight.shape[inputs]
             )
-            if fits and not self.padding.is_within(tracked.layer):  # its hook has seen that
+            is_heard = self.padding.is_within(tracked.layer) and self.hears_calls_of(tracked)
+            if fits and not is_heard:
                 self.hear(tracked, x, self.padding.real_rows(x), None)
         elif operand.ndim == 2:
             expert = (operand.storage_offset() - weight.storage_offset()) // weight.stride(0)
@@ -225,6 +241,8 @@ def listening(
                 seen.by_shape.setdefault(planned.shape, []).append(tracked)
             if planned.is_stack:
                 stack.enter_context(_one_expert_at_a_time(layer))
+                continue
+            if not seen.hears_calls_of(tracked):
                 continue
             parent = descend(root, path[:-1])
             if isinstance(parent, nn.MultiheadAttention) and path[-1:] == ("out_proj",):

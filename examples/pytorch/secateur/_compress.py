@@ -1,6 +1,7 @@
 """One-shot compression that corrects the remaining weights from calibration data."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -43,19 +44,27 @@ def _pruner_for(model: nn.Module, recipe: Recipe) -> tuple[Pruner, CompressionRe
     if any(_ranks.is_sharded(one) for one in model.parameters()):
         raise Error("secateur: compress needs the whole model, but it is sharded")
     pruner = Pruner(model, recipe, distributed=False)
+    note = "it is also the embedding, so only the rules for that apply, or one with its full name"
     if heads := _tied_heads(pruner):
         pruner.remove()
-        rules = [*pruner.recipe["rules"], {"names": heads, "exclude": True}]
-        pruner = Pruner(model, pruner.recipe | {"rules": rules}, distributed=False)
-    note = "left dense, since it is also the embedding; a rule that gives its full name takes it"
+        layers = [*pruner.recipe.get("layers", ()), {"names": heads, "kind": "embedding"}]
+        try:
+            pruner = Pruner(model, pruner.recipe | {"layers": layers}, distributed=False)
+        except Error as error:
+            raise Error(f'{error}. As for "{heads[0]}", {note}') from None
     return pruner, CompressionReport({name: LayerReport(name, note=note) for name in heads})
 
 
 def _journal_for(
     work: Compression, folder: str | PathLike[str] | None, solver: Mapping[str, float]
 ) -> Journal:
-    tensors = (slot.get() for slot in find_slots(work.pruner.model).values())
-    settings = to_json([work.pruner.recipe, sorted(solver.items()), [s.name for s in work.stages]])
+    model = work.pruner.model
+    tensors = [slot.get() for slot in find_slots(model).values()]
+    graded = (one.places[0].get() for one in work.targets.values() if one.planned.reads_gradient)
+    tensors += [one.grad for one in graded if one.grad is not None]
+    layers = re.sub("0x[0-9a-f]+", "", f"{model}{getattr(model, 'config', '')}")
+    stages = [one.name for one in work.stages]
+    settings = to_json([work.pruner.recipe, sorted(solver.items()), layers, stages])
     job = fingerprint(settings, filter(is_plain, tensors), work.passes.batches)
     size = sum(one.places[0].get().nbytes for one in work.targets.values())
     return Journal(folder, job, size + size // 8)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._calibration import Calibration, watching
+from ._calibration import Calibration, is_plain_layer, watching
 from ._gathering import Aims, DenseTap, Gathering
 from ._journal import Journal
 from ._masks import Mask
@@ -38,6 +38,9 @@ class Compression:
         self.plan = {one.name: one for one in plan_of(pruner._engine)}
         self.targets = {one.name: one for one in targets_in(self.plan, pruner._known)}
         self._rules = pruner.recipe["rules"]
+        for one in self.targets.values():  # sooner than its block's turn would show it
+            if not one.places[0].as_used().isfinite().all():
+                raise _native.NanError(f'secateur: "{one.name}" has a NaN or an infinity')
         places = [place for one in self.targets.values() for place in one.places]
         self.passes = Passes(pruner.model, batches, places, pruner.device, device)
         heard = [place for one in self.targets.values() for place in one.heard]
@@ -135,6 +138,8 @@ class Compression:
             why = "saw no input, so ranked by magnitude"
         elif planned.correct is not None and target.heard:
             why = "saw no input"
+            if not planned.is_stack and not is_plain_layer(target.heard[0]):
+                why += f" in a product along its axis {planned.axes[1]}"
         elif planned.correct is not None and planned.rule is not None:
             why = f"a weight of kind {planned.kind.name} with these axes cannot be corrected"
         return plainly(

@@ -15,6 +15,7 @@ from ._compress import compress
 from ._native import Error
 from ._passes import Passes, device_from, evaluating
 from ._recipes import Recipe
+from ._reports import plan_of
 from .language import losses_of, read_text, windows_of
 
 _library: Any = transformers
@@ -124,16 +125,17 @@ def compress_folder(options: argparse.Namespace, recipe: Recipe) -> None:
         saved = work / "model"
         shutil.rmtree(saved, ignore_errors=True)
         with _trying_to(f"write {saved}"):
-            model.save_pretrained(saved)
+            # Experts that are saved one by one would no longer match their codes.
+            has_stacks = any(one.is_stack and one.quantized for one in plan_of(pruner._engine))
+            model.save_pretrained(saved, save_original_format=not (options.packed and has_stacks))
             tokenizer.save_pretrained(saved)
         if options.packed:
             pruner.pack_saved(saved)
+        pruner.remove()
+        if not options.quiet:
+            print(pruner.report)
+        print(f"perplexity after: {_perplexity(model, evaluation, device):.2f}")
         # Nothing loads a folder without its config, so that goes last.
         for file in sorted(saved.iterdir(), key=lambda one: one.name == "config.json"):
             file.replace(options.out / file.name)
         shutil.rmtree(work)
-
-    pruner.remove()
-    if not options.quiet:
-        print(pruner.report)
-    print(f"perplexity after: {_perplexity(model, evaluation, device):.2f}")

@@ -36,7 +36,7 @@ class _Tap(Listener):
     """Calls `take` with each input of the groups. One that is aimed by its outputs has that too:
     the layer's own, or the residual stream once the layer has added to it."""
 
-    sees_all = True
+    sees_all, guesses_inputs = True, False
 
     def __init__(self, plan: Mapping[str, Planned], groups: Collection[Group]) -> None:
         super().__init__(plan)

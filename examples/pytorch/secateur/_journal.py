@@ -22,7 +22,6 @@ from ._quantized import QuantParams
 from ._reports import LayerReport
 from ._solving import Outcome
 from ._streams import Stream
-from ._views import sample_of
 
 _JOB, _STREAMS, _PART = "job.txt", "streams.pt", "unfinished.part"
 #: Streams are saved so seldom that it takes no more than one part in this many of the time.
@@ -30,9 +29,8 @@ _STREAMS_COST = 20
 
 
 def fingerprint(settings: str, weights: Iterable[Tensor], batches: object) -> str:
-    """Of each batch whole, and of a sample of each weight."""
     digest = hashlib.sha256(settings.encode())
-    for leaf in (*(sample_of(one.detach(), 4096) for one in weights), *tree_leaves(batches)):
+    for leaf in (*weights, *tree_leaves(batches)):
         if isinstance(leaf, Tensor):
             digest.update(f"{leaf.dtype}{tuple(leaf.shape)}".encode())
             values = leaf.detach().to_dense().cpu().flatten()

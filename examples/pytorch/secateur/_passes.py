@@ -6,7 +6,7 @@ The model's own tensors are neither written nor moved: what a block needs is len
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -39,6 +39,9 @@ def arguments_from(batches: Iterable[Batch]) -> list[Arguments]:
         raise Error("secateur: batches is one batch; give a list, such as [batch] or x.split(8)")
     found: list[Arguments] = []
     for batch in batches:
+        if not isinstance(batches, Sequence):  # it may fill one buffer again and again
+            batch = dict(batch) if isinstance(batch, Mapping) else batch
+            batch = tree_map_only(Tensor, Tensor.clone, batch)
         if isinstance(batch, Mapping):
             found.append(((), dict(batch)))
         elif isinstance(batch, tuple | list | Tensor):

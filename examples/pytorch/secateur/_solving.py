@@ -20,6 +20,8 @@ from ._rows import count_parts, part_of
 
 _METHODS = {"best": "best", "admm": "admm", "gptq": "sweep", "sparsegpt": "sweep", None: "none"}
 _MOST_NOTES = 4
+#: A weight with this share of zeros has been pruned before.
+_SPARSE = 0.05
 
 
 @dataclass
@@ -42,6 +44,8 @@ def options_from(given: Mapping[str, float]) -> _native.SolverOptions:
             setattr(options, key, value)
         except TypeError:
             raise Error(f"secateur: the solver's {key} cannot be {value!r}") from None
+    # A solver checks their ranges, which should not wait for the first layer's turn.
+    _native.Solver(1).solve(np.ones((1, 1), np.float32), _native.Goal(), None, "none", options)
     return options
 
 
@@ -100,6 +104,8 @@ class Solving:
         self.keep = torch.ones_like(self.values, dtype=torch.bool)
         if mask is not None:
             mask.to_array(self.keep)
+        self.zeros = 1 - int(weight.count_nonzero()) / weight.numel()
+        self.keeps_zeros = planned.correct is not None and self.zeros >= _SPARSE
         self.fixed = None
         if planned.quantized and not self._chooses_scales():
             is_final = not solver_ranks(planned, rule)
@@ -152,11 +158,14 @@ class Solving:
         keep, goal = part_of(planned, self.keep, part), _native.Goal()
         goal.output_axis = planned.axes[0] - planned.is_stack
         rule: dict[str, Any] = {}
+        within = part_of(planned, self.values, part) != 0 if self.keeps_zeros else None
         if solver_ranks(planned, self.rule):
             assert planned.unit is not None
             rule, goal.unit = self._budget(keep), self._block_in_part(planned.unit)
         elif planned.masked:
-            goal.within = Mask(keep)._bits
+            within = keep if within is None else keep & within
+        if within is not None:
+            goal.within = Mask(within)._bits
         if planned.scaled_in is not None:
             rule["quantize"] = {
                 key: one for key, one in self.rule["quantize"].items() if key != "per"
@@ -212,6 +221,8 @@ class Solving:
         tokens = sum(one.tokens for one in reports) // planned.groups
         is_needed = planned.correct is not None or planned.statistic == "inputs"
         fell_back = is_needed and any(one.fell_back for one in reports)
-        report = LayerReport(planned.name, errors[0], errors[1], tokens, fell_back, self._note())
+        kept = f"the {self.zeros:.0%} of zeros that it had stay" if self.keeps_zeros else ""
+        note = "; ".join(filter(None, (self._note(), kept)))
+        report = LayerReport(planned.name, errors[0], errors[1], tokens, fell_back, note)
         mask = Mask(self.keep.cpu()) if planned.masked else None
         return Outcome(self.values.cpu(), mask, self._joined_params(), report)

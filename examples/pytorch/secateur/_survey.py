@@ -88,7 +88,7 @@ class Survey(Listener):
     It runs the first batch of each structure, and more for as long as any weight is unused.
     """
 
-    sees_all = True
+    sees_all, guesses_inputs = True, False
 
     def __init__(self, passes: Passes, plan: Mapping[str, Planned], weights: list[Tracked]) -> None:
         super().__init__(plan)
@@ -100,7 +100,7 @@ class Survey(Listener):
         with contextlib.ExitStack() as stack:
             stack.enter_context(passes.running(self._enter))
             for one in weights:
-                if one.attribute == "weight":
+                if one.attribute == "weight" and self.hears_calls_of(one):
                     hook = functools.partial(self._see_output, plan[one.name].owner)
                     stack.enter_context(one.layer.register_forward_hook(hook, prepend=True))
             stack.enter_context(listening(self, weights))
