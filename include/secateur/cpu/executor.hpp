@@ -21,6 +21,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// How a `cpu` executor runs its calls.
 struct cpu_options {
   /// How many threads share a call, the caller's included. 0 means the least of the process's
   /// cores, its control group's CPU quota and OMP_NUM_THREADS.
