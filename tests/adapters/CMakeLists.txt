@@ -31,7 +31,7 @@ target_link_directories(libtorch INTERFACE ${LIBTORCH}/lib)
 # The page's code: `cpp` blocks, and `c++` blocks, which need a framework.
 set(page ${CMAKE_CURRENT_SOURCE_DIR}/../../docs/adapters.md)
 add_custom_command(OUTPUT page.inc DEPENDS ${page} VERBATIM
-  COMMAND sed -nE [[/^```c(pp|\+\+)$/,/^```$/{/^```/!p}]] ${page} > page.inc)
+  COMMAND sed -nE -e [[s/^int main\(/void example(/]] -e [[/^```c(pp|\+\+)$/,/^```$/{/^```/!p}]] ${page} > page.inc)
 
 # The GPUs are the emulator's. It needs ASan's runtime, which also finds leaks.
 add_library(support OBJECT ../emulator/runtime.cpp ../emulator/threads.cpp ../support/main.cpp)
