@@ -12,8 +12,10 @@
 // A kernel body takes on the instruction set of its caller only if it is inlined there.
 #ifdef __GNUC__
 #define SECATEUR_INLINE [[gnu::always_inline]] inline
+#define SECATEUR_INLINE_LAMBDA __attribute__((always_inline))
 #else
 #define SECATEUR_INLINE inline
+#define SECATEUR_INLINE_LAMBDA
 #endif
 
 // SECATEUR_UNROLL: an array of vectors stays in registers only if the loops over it are unrolled.

@@ -6,9 +6,6 @@
 #include "secateur/cpu/simd/portable.hpp"
 #include "secateur/prepared/layer_data.hpp"
 
-// As SECATEUR_INLINE, for a lambda inside a kernel.
-#define SECATEUR_INLINE_LAMBDA __attribute__((always_inline))
-
 namespace SECATEUR_NAMESPACE::detail::prepared::inline SECATEUR_BASELINE {
 
 /// A byte in the low bits of this number is a float already.
