@@ -230,7 +230,7 @@ struct cpu_primitives {
 
   /// Prunes the k lowest units of the fields `field_at(0)` to `field_at(tensors - 1)`. Given
   /// limits, one for each, it may prune any number of the lowest, and should try for the number
-  /// that comes to k once each tensor's part is held to its limits.
+  /// that comes to k once each tensor's part is held to its limits. It may hold any part itself.
   template <class FieldAt, class Limits = std::nullptr_t>
   static void select_lowest(cpu& ex, std::int64_t tensors, const FieldAt& field_at,
                             const selection_bits* bits, std::int64_t k, Limits limits = nullptr) {

@@ -45,7 +45,7 @@ struct cpu_tuning {
   std::int64_t task_elements = 1 << 15;   ///< The least work worth handing to another thread.
   std::int64_t cached_keys = 1 << 16;     ///< Up to here, a selection holds all its keys at once.
   std::int64_t spare_band = 1 << 16;      ///< Band entries beyond those that grow with the input.
-  double standard_errors = 4;             ///< Half the width of the band around the sampled cut.
+  double standard_errors = 3.5;           ///< Half the width of the band around the sampled cut.
   std::int64_t streamed_bytes = 1 << 25;  ///< From here on, an output bypasses the cache.
   std::int64_t counted_in_32_bits = 1 << 30;  ///< Elements until a worker's counts are added up.
   bool dot_products = true;  ///< Whether integer products use VNNI or sdot where there is one.

@@ -52,22 +52,37 @@ struct key_source {
                   std::int64_t count, Key* out) = nullptr;
   const void* field = nullptr;
   bit_reader kept_elements = {};
-  bit_reader kept_units = {};
+  const std::uint64_t* kept_words = nullptr;  ///< Of the units, if any is pruned.
   Key significant = -1;
   Key infinity = 0;  ///< Any key above this is a NaN.
+
+  [[nodiscard]] bit_reader kept_units() const { return {kept_words, size}; }
+
+  /// Whether these keys and their slack lie in memory, pruned or not.
+  [[nodiscard]] bool stores(std::int64_t first, std::int64_t count) const {
+    return stored != nullptr && first + count + key_slack <= size;
+  }
+  /// How many of them do, in whole blocks unless it is all.
+  [[nodiscard]] std::int64_t stored_of(std::int64_t first, std::int64_t count) const {
+    return stored == nullptr ? 0
+                             : std::clamp<std::int64_t>((size - first - key_slack) & -64, 0, count);
+  }
+  [[nodiscard]] key_span<Key> in_place(std::int64_t first, std::int64_t count) const {
+    return {stored + first * width<Key>, count, significant};
+  }
 
   /// Writes exactly the keys [first, first + count).
   void copy(instruction_set set, std::int64_t first, std::int64_t count, Key* out) const {
     if (stored != nullptr) {
-      blend(set, stored + first * width<Key>, significant, kept_units, first, count,
+      blend(set, stored + first * width<Key>, significant, kept_units(), first, count,
             pruned_key<Key>, bytes_of(out));
       return;
     }
     for (std::int64_t i = 0; i < count; i += tile_size) {
       const std::int64_t tile = std::min(tile_size, count - i);
       compute(set, *this, first + i, tile, out + i);
-      if (kept_units) {
-        blend<Key>(set, bytes_of(out + i), -1, kept_units, first + i, tile, pruned_key<Key>,
+      if (kept_words != nullptr) {
+        blend<Key>(set, bytes_of(out + i), -1, kept_units(), first + i, tile, pruned_key<Key>,
                    bytes_of(out + i));
       }
     }
@@ -76,11 +91,18 @@ struct key_source {
   /// The same keys, in place if possible, else in a buffer of `key_room(count)`.
   key_span<Key> read(instruction_set set, std::int64_t first, std::int64_t count,
                      Key* buffer) const {
-    if (stored != nullptr && !kept_units && first + count + key_slack <= size) {
-      return {stored + first * width<Key>, count, significant};
+    if (kept_words == nullptr && stores(first, count)) {
+      return in_place(first, count);
     }
     copy(set, first, count, buffer);
     return padded_keys(buffer, count);
+  }
+
+  /// The first of them: as many whole blocks as can be read in place, or else up to a tile.
+  key_span<Key> read_some(instruction_set set, std::int64_t first, std::int64_t count,
+                          Key* buffer) const {
+    const std::int64_t there = kept_words == nullptr ? stored_of(first, count) : 0;
+    return read(set, first, there > 0 ? there : std::min(count, tile_size), buffer);
   }
 };
 

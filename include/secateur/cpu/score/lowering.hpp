@@ -111,7 +111,7 @@ template <class Space>
 void lower(cpu& ex, const distance_field<Space>& field, double* store,
            key_source<std::int64_t>& source) {
   if (source.size > 0) {
-    sum_distances(ex, field, source.kept_elements, source.kept_units, store);
+    sum_distances(ex, field, source.kept_elements, source.kept_units(), store);
     use_stored_scores(store, source);
   }
 }
@@ -135,7 +135,7 @@ template <class Key, class Field>
     key_source<Key>& source = sources[t];
     source = key_source<Key>{.size = bits[t].units,
                              .kept_elements = {bits[t].kept_elements, bits[t].elements},
-                             .kept_units = {bits[t].kept_units, bits[t].units},
+                             .kept_words = bits[t].kept_units,
                              .infinity = static_cast<Key>(infinity_key(precision))};
     visit_field(field_at(t), [&](const auto& field) {
       source.field = &field;

@@ -14,6 +14,12 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
+/// The key so far above another, modulo 2^64.
+template <class Key>
+constexpr Key offset_key(Key key, std::uint64_t distance) {
+  return static_cast<Key>(static_cast<std::uint64_t>(std::int64_t{key}) + distance);
+}
+
 /// Prune the keys below `key`, and the first `ties` of those equal to it.
 template <class Key>
 struct cut {
@@ -44,6 +50,18 @@ struct bracket {
   [[nodiscard]] bool settles(std::int64_t k) const {
     return up_to_high == k || k == 0 || span() == 1;
   }
+  /// The limit from `low` to `high` that would have k keys up to it, were they evenly spread.
+  [[nodiscard]] Key guess_for(std::int64_t k) const {
+    const double distance = static_cast<double>(up_to_high - k) * static_cast<double>(span()) /
+                            static_cast<double>(std::max<std::int64_t>(inside(), 1));
+    const auto down = static_cast<std::uint64_t>(std::min(distance + 0.5, 0x1p63));
+    return offset_key(high, 0 - std::min(down, span()));
+  }
+  /// Keeps the part that holds the k-th lowest key, given how many lie up to a limit within it.
+  void split(Key limit, std::int64_t count, std::int64_t k) {
+    (count < k ? low : high) = limit;
+    (count < k ? up_to_low : up_to_high) = count;
+  }
   [[nodiscard]] cut<Key> cut_for(std::int64_t k) const {
     if (k == 0) {
       return {pruned_key<Key>, 0};
@@ -69,6 +87,14 @@ template <class Key>
 struct search_hint {
   Key key = 0;
   double spacing = 0;  ///< The mean gap between neighbouring keys there; 0 if there is no hint.
+
+  /// The hint for so many keys further up.
+  [[nodiscard]] search_hint moved(std::int64_t ranks) const {
+    const double there = static_cast<double>(key) + static_cast<double>(ranks) * spacing;
+    return std::abs(there) < static_cast<double>(highest_key<Key>)
+               ? search_hint{static_cast<Key>(there), spacing}
+               : search_hint{};
+  }
 };
 
 /// How far above `range.low` to count next. `streak` is how many counts in a row moved the low end,
@@ -94,10 +120,10 @@ std::uint64_t next_probe(const bracket<Key>& range, std::int64_t k, int streak, 
 
 /// Narrows a bracket that holds the k-th lowest key until it settles, or holds at most `enough`
 /// keys. `keys.count_up_to(limit)` counts, and `keys.range_in(low, high)` gives the range of (low,
-/// high].
+/// high]. It also stops after a count that is within `near` of k.
 template <class Key, class Keys>
 bracket<Key> narrow(bracket<Key> range, std::int64_t k, std::int64_t enough, const Keys& keys,
-                    search_hint<Key>& hint) {
+                    search_hint<Key>& hint, std::int64_t near = 0) {
   const auto done = [&] { return range.settles(k) || range.inside() <= enough; };
   const bool hinted = hint.spacing > 0 && hint.key > range.low && hint.key < range.high;
   bool low_known = !hinted;
@@ -122,23 +148,18 @@ bracket<Key> narrow(bracket<Key> range, std::int64_t k, std::int64_t enough, con
               ? range.span() / 2
               : next_probe(range, k, streak, low_known && high_known ? 0 : hint.spacing,
                            std::min(enough / 6, range.inside() / 16));
-      probe = static_cast<Key>(static_cast<std::uint64_t>(std::int64_t{range.low}) + distance);
+      probe = offset_key(range.low, distance);
     }
     const std::int64_t count = keys.count_up_to(probe);
     idle = count == range.up_to_low || count == range.up_to_high ? idle + 1 : 0;
-    if (count < k) {
-      range.low = probe;
-      range.up_to_low = count;
-      low_known = true;
-      streak = std::max(streak, 0) + 1;
-    } else {
-      range.high = probe;
-      range.up_to_high = count;
-      high_known = true;
-      streak = std::min(streak, 0) - 1;
-    }
+    range.split(probe, count, k);
+    (count < k ? low_known : high_known) = true;
+    streak = count < k ? std::max(streak, 0) + 1 : std::min(streak, 0) - 1;
     if (low_known && high_known && (range.inside() >= 16 || hint.spacing == 0)) {
       hint.spacing = static_cast<double>(range.span()) / static_cast<double>(range.inside());
+    }
+    if (std::abs(count - k) <= near && hint.spacing > 0) {
+      break;
     }
   }
   hint.key = range.high;

@@ -5,7 +5,8 @@
 #include <bit>
 #include <cstdint>
 
-#include "secateur/cpu/score/key_source.hpp"
+#include "secateur/cpu/select/group_lines.hpp"
+#include "secateur/cpu/select/group_runs.hpp"
 
 // N:M selection without sorting: a key stays if fewer than N of its group beat it, and of two equal
 // keys the later wins. One comparison of a block with a shifted block plays 64 such matches.
@@ -13,40 +14,6 @@
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
-
-/// Keeps half of every M consecutive keys, with all matches in registers. M divides 64.
-template <class Isa, int M, class Key>
-SECATEUR_INLINE bool keep_upper_halves(key_span<Key> keys, Key infinity, std::uint64_t* words) {
-  constexpr std::uint64_t first_of_each = ~std::uint64_t{0} / low_bits(M);
-  block_of<Isa, Key> peak;
-  for (std::int64_t i = 0; i < keys.count; i += 64) {
-    prefetch<64 * sizeof(Key)>(keys.data + i * width<Key>);
-    const auto block = keys.template block<Isa>(i);
-    block.raise(peak);
-    std::uint64_t above[M];
-    SECATEUR_UNROLL
-    for (int gap = 1; gap < M; ++gap) {
-      above[gap] = block.above(keys.template block<Isa>(i + gap));
-    }
-    std::uint64_t more_wins_than[M / 2] = {};
-    SECATEUR_UNROLL
-    for (int gap = 1; gap < M; ++gap) {
-      // Each key meets the one `gap` places on, counted round its group.
-      const std::uint64_t direct = first_of_each * low_bits(M - gap);
-      const std::uint64_t wins = (above[gap] & direct) | (~above[M - gap] << (M - gap) & ~direct);
-      SECATEUR_UNROLL
-      for (int count = M / 2 - 1; count > 0; --count) {
-        more_wins_than[count] |= more_wins_than[count - 1] & wins;
-      }
-      more_wins_than[0] |= wins;
-    }
-    words[i >> 6] = more_wins_than[M / 2 - 1];
-  }
-  if (keys.count % 64 != 0) {
-    words[keys.count / 64] &= low_bits(keys.count % 64);
-  }
-  return peak.above(infinity) != 0;
-}
 
 /// Slabs of up to M lines of `stride` keys, end to end. A group is one column of a slab.
 class group_tile {
@@ -131,9 +98,9 @@ class group_selector {
   /// Returns false if a key is NaN.
   bool run() {
     clear_padding(result_, source_.size);
-    if ((m_ == 4 || m_ == 8) && 2 * n_ == m_ && along_.inner == 1 && along_.extent % m_ == 0) {
-      select_upper_halves();
-    } else if (m_ * along_.inner <= group_tile::capacity) {
+    if ((m_ == 4 || m_ == 8) && n_ > 0 && n_ < m_ && along_.inner == 1 && along_.extent % m_ == 0) {
+      select_in_runs();
+    } else if (along_.inner < 256 && m_ * along_.inner <= group_tile::capacity) {
       select_in_whole_slabs();
     } else {
       select_in_cut_slabs();
@@ -149,25 +116,19 @@ class group_selector {
     return std::min<std::int64_t>(m_, along_.extent - group * m_);
   }
 
-  void play(const group_tile& tile, key_span<Key> keys, std::int64_t stride, std::uint64_t* kept) {
-    if (dispatch(ex_.instructions(), [&](auto isa) {
-          return tile.play<decltype(isa)>(keys, source_.infinity, stride, n_, m_, kept);
-        })) {
-      nan_ = true;
-    }
-  }
-
-  void select_upper_halves() {
-    parallel_tiles(ex_, source_.size, [&](std::int64_t first, std::int64_t count) {
+  void select_in_runs() {
+    const work_split work(ex_, word_count(source_.size), 64);
+    parallel_for(ex_, work, [&](int, std::int64_t begin, std::int64_t end) {
       alignas(64) Key buffer[key_room(tile_size)];
-      const key_span<Key> keys = source_.read(ex_.instructions(), first, count, buffer);
-      std::uint64_t* const words = result_ + first / 64;
-      prefetch<tile_size / 8>(words, tile_size / 2);
-      if (dispatch(ex_.instructions(), [&](auto isa) {
-            return m_ == 4 ? keep_upper_halves<decltype(isa), 4>(keys, source_.infinity, words)
-                           : keep_upper_halves<decltype(isa), 8>(keys, source_.infinity, words);
-          })) {
-        nan_ = true;
+      const std::int64_t last = std::min(source_.size, end * 64);
+      for (std::int64_t first = begin * 64; first < last;) {
+        const key_span<Key> keys =
+            source_.read_some(ex_.instructions(), first, last - first, buffer);
+        if (keep_in_runs(ex_.instructions(), keys, source_.infinity, n_, m_,
+                         result_ + first / 64)) {
+          nan_ = true;
+        }
+        first += keys.count;
       }
     });
   }
@@ -192,41 +153,66 @@ class group_selector {
           }
         }
         const std::int64_t count = slab_start(slab + slabs) - slab_start(slab);
-        play(tile, source_.read(ex_.instructions(), slab_start(slab), count, buffer), along_.inner,
-             kept);
+        const key_span<Key> keys =
+            source_.read(ex_.instructions(), slab_start(slab), count, buffer);
+        if (dispatch(ex_.instructions(), [&](auto isa) {
+              return tile.play<decltype(isa)>(keys, source_.infinity, along_.inner, n_, m_, kept);
+            })) {
+          nan_ = true;
+        }
         out.append({kept, group_tile::capacity}, 0, count);
       }
     });
   }
 
-  /// One slab is too wide for a tile, so each tile takes some of its columns.
+  /// Each step takes some columns of one slab, where they lie if it can.
   void select_in_cut_slabs() {
-    const std::int64_t most_columns = group_tile::capacity / m_ / 64 * 64;
-    const std::int64_t cuts = ceil_div(along_.inner, most_columns);
-    const work_split work(ex_, along_.outer * groups_ * cuts, m_ * most_columns);
+    const std::int64_t inner = along_.inner;
+    const bool is_stored = source_.stored != nullptr && source_.kept_words == nullptr;
+    const std::int64_t copied = 2 * tile_size / m_ & -64;
+    const std::int64_t most = is_stored ? most_words / m_ * 64 : copied;
+    const std::int64_t cuts = ceil_div(inner, most);
+    const work_split work(ex_, along_.outer * groups_ * cuts, m_ * std::min(most, inner));
     parallel_for(ex_, work, [&](int, std::int64_t item, std::int64_t last) {
-      alignas(64) Key buffer[key_room(group_tile::capacity)];
-      std::uint64_t kept[group_tile::capacity / 64];
-      group_tile tile;
+      alignas(64) Key buffer[key_room(2 * tile_size)];
+      std::uint64_t kept[most_words];
       for (; item < last; ++item) {
-        const std::int64_t column = item % cuts * most_columns;
-        const std::int64_t columns = std::min(most_columns, along_.inner - column);
-        const std::int64_t lines = lines_in(item / cuts % groups_);
-        const std::int64_t first = slab_start(item / cuts) + column;
-        for (std::int64_t line = 0; line < lines; ++line) {
-          source_.copy(ex_.instructions(), first + line * along_.inner, columns,
-                       buffer + line * columns);
-        }
-        tile.clear();
-        tile.add_slab(0, lines, columns);
-        play(tile, padded_keys(buffer, lines * columns), columns, kept);
-        for (std::int64_t line = 0; line < lines; ++line) {
-          bit_writer(result_, first + line * along_.inner)
-              .append({kept, group_tile::capacity}, line * columns, columns);
+        const std::int64_t slab = item / cuts;
+        const std::int64_t start = slab_start(slab);
+        const auto lines = static_cast<int>(lines_in(slab % groups_));
+        const std::int64_t end = std::min(inner, (item % cuts + 1) * most);
+        for (std::int64_t column = item % cuts * most; column < end;) {
+          line_bundle<Key> in{{}, lines, inner};
+          if (is_stored && source_.stores(start, (lines - 1) * inner + end)) {
+            in.first = source_.in_place(start + column, end - column);
+            in.left = inner - column;
+          } else {
+            in.pitch = std::min(copied, end - column);
+            for (std::int64_t line = 0; line < lines; ++line) {
+              source_.copy(ex_.instructions(), start + line * inner + column, in.pitch,
+                           buffer + line * in.pitch);
+            }
+            padded_keys(buffer, lines * in.pitch);
+            in.first = {bytes_of(buffer), in.pitch};
+          }
+          const std::int64_t count = in.first.count;
+          const bool is_aligned = inner % 64 == 0;
+          std::uint64_t* const words = is_aligned ? result_ + (start + column) / 64 : kept;
+          if (keep_in_lines(ex_.instructions(), in, source_.infinity, n_, words,
+                            is_aligned ? inner / 64 : word_count(count))) {
+            nan_ = true;
+          }
+          for (std::int64_t line = 0; line < lines && !is_aligned; ++line) {
+            bit_writer(result_, start + line * inner + column)
+                .append({kept, most_words * 64}, line * word_count(count) * 64, count);
+          }
+          column += count;
         }
       }
     });
   }
+
+  static constexpr std::int64_t most_words = 1024;
 
   cpu& ex_;
   const key_source<Key>& source_;

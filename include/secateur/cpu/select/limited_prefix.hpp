@@ -65,42 +65,51 @@ struct prefix_estimate {
   double uncertainty;  ///< How many times wider than usual its bracket should be.
 };
 
+/// What a sample says of each tensor.
 template <class Key>
-prefix_estimate estimate_prefix(cpu& ex, const key_sequence<Key>& keys, std::int64_t k,
-                                const count_limits* limits) {
-  const sample_places places(keys.size());
-  scratch_scope scratch(ex);
-  Key* const sample = scratch.take<Key>(key_room(places.runs * sample_run));
-  draw_sample(ex, keys, places, sample);
-  padded_keys(sample, places.runs * sample_run);
-  auto* const first_run = scratch.take<std::int64_t>(keys.tensors + 1);
-  for (std::int64_t t = 0, run = 0; t <= keys.tensors; first_run[t++] = run) {
-    while (run < places.runs && places[run] < keys.starts[t]) {
-      ++run;
+class sampled_tensors {
+ public:
+  sampled_tensors(scratch_scope& scratch, const key_sample<Key>& sample,
+                  const key_sequence<Key>& keys)
+      : sample_(sample), keys_(keys), first_run_(scratch.take<std::int64_t>(keys.tensors + 1)) {
+    for (std::int64_t t = 0, run = 0; t <= keys.tensors; first_run_[t++] = run) {
+      while (run < sample.places.runs && sample.places[run] < keys.starts[t]) {
+        ++run;
+      }
     }
   }
 
-  const auto count = [&](std::int64_t t, Key limit) -> std::int64_t {
+  /// About how many keys of a tensor lie up to a limit.
+  std::int64_t operator()(std::int64_t t, Key limit) const {
     // A tensor too small to be drawn from borrows its neighbour's run.
-    const std::int64_t first = std::min(first_run[t], places.runs - 1);
-    const std::int64_t drawn = std::max<std::int64_t>(first_run[t + 1] - first, 1) * sample_run;
-    const cached_keys<Key> own{ex.instructions(), {bytes_of(sample + first * sample_run), drawn}};
-    return std::llround(static_cast<double>(own.count_up_to(limit)) / static_cast<double>(drawn) *
-                        static_cast<double>(keys.sources[t].size));
-  };
-  const limited_counts<Key, decltype(count)> counts{ex, limits, keys.tensors, count};
-  bracket<Key> range = counts.over(below_all_keys<Key>, highest_key<Key>);
-  const std::int64_t length = counts.prefix_for(k, range);
-
-  // Only the tensors that are within their limits tell where the cut is.
-  std::int64_t free = 1;
-  for (std::int64_t t = 0; t < keys.tensors; ++t) {
-    const std::int64_t found = count(t, range.high);
-    free += limits[t].clamp(found) == found ? keys.sources[t].size : 0;
+    const cached_keys<Key> own =
+        sample_.runs(std::min(first_run_[t], sample_.places.runs - 1),
+                     std::max<std::int64_t>(first_run_[t + 1] - first_run_[t], 1));
+    return std::llround(static_cast<double>(own.count_up_to(limit)) /
+                        static_cast<double>(own.keys.count) *
+                        static_cast<double>(keys_.sources[t].size));
   }
-  return {length,
-          std::min(4.0, std::sqrt(static_cast<double>(keys.size()) / static_cast<double>(free)))};
-}
+
+  prefix_estimate estimate_prefix(cpu& ex, std::int64_t k, const count_limits* limits) const {
+    const limited_counts<Key, sampled_tensors> counts{ex, limits, keys_.tensors, *this};
+    bracket<Key> range = counts.over(below_all_keys<Key>, highest_key<Key>);
+    const std::int64_t length = counts.prefix_for(k, range);
+
+    // Only the tensors that are within their limits tell where the cut is.
+    std::int64_t free = 1;
+    for (std::int64_t t = 0; t < keys_.tensors; ++t) {
+      const std::int64_t found = (*this)(t, range.high);
+      free += limits[t].clamp(found) == found ? keys_.sources[t].size : 0;
+    }
+    return {length, std::min(4.0, std::sqrt(static_cast<double>(keys_.size()) /
+                                            static_cast<double>(free)))};
+  }
+
+ private:
+  const key_sample<Key>& sample_;
+  key_sequence<Key> keys_;
+  std::int64_t* first_run_;
+};
 
 }  // namespace SECATEUR_BASELINE
 }  // namespace detail

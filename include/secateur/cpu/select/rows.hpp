@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "secateur/cpu/select/columns.hpp"
 #include "secateur/cpu/select/lowest.hpp"
 
 // Prunes the k lowest keys of each row. Row r is the keys (o, r, i) of an axis_split: `outer`
@@ -13,40 +14,6 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// The longest row that one thread takes alone. A place within it fits 16 bits.
-inline constexpr std::int64_t longest_cached_row = 1 << 16;
-
-/// Appends the bits of one row. Returns whether it met a NaN.
-template <class Key>
-bool append_row(const cached_keys<Key>& row, Key infinity, std::int64_t k, search_hint<Key>& hint,
-                bit_writer& out) {
-  // The last few counts each gain only a key or two, so a long row makes them on a band.
-  constexpr std::int64_t most = 256;
-  const std::int64_t length = row.keys.count;
-  const std::int64_t ahead = row.ahead;
-  const std::int64_t enough = length >= 2048 ? std::min(length / 96, most) : 0;
-  const bracket<Key> range = narrow(bracket<Key>::everything(length), k, enough, row, hint);
-  if (range.settles(k)) {
-    cut<Key> at = range.cut_for(k);
-    return write_cut(row.set, row.keys, infinity, at, out);
-  }
-  std::uint64_t words[longest_cached_row / 64];
-  alignas(64) Key keys[key_room(most)];
-  std::uint16_t places[most + 2];
-  const band_list<Key> band{keys, places};
-  const sweep_counts swept =
-      sweep_keys(row.set, row.keys, range.low, range.high, infinity, words, 0, band, ahead);
-  const cached_keys<Key> few{row.set, padded_keys(keys, swept.inside)};
-  const std::int64_t rest = k - range.up_to_low;
-  search_hint<Key> within;
-  const bracket<Key> last =
-      narrow<Key>({range.low, range.high, 0, swept.inside}, rest, 0, few, within);
-  patch_band(band, swept.inside, last.cut_for(rest), words);
-  hint.key = last.high;
-  out.append({words, length}, 0, length);
-  return swept.nan;
-}
-
 /// Rows of one piece are searched where they lie, while the next row is on its way to the cache.
 template <class Key>
 bool select_in_whole_rows(cpu& ex, const key_source<Key>& source, const axis_split& rows,
@@ -55,18 +22,24 @@ bool select_in_whole_rows(cpu& ex, const key_source<Key>& source, const axis_spl
   const work_split work(ex, rows.extent, length);
   scratch_scope scratch(ex);
   Key* const buffers = scratch.take<Key>(work.workers * key_room(length));
+  const typename row_selector<Key>::shared selectors(scratch, work.workers, length);
   std::atomic<bool> nan = false;
   parallel_for(ex, work, [&](int worker, std::int64_t row, std::int64_t last) {
     const instruction_set set = ex.instructions();
+    std::uint64_t staged[longest_cached_row / 64];
     bit_writer out(result, row * length);
-    search_hint<Key> hint;
+    row_selector<Key> selector = selectors.for_worker(worker, k, source.infinity);
     for (; row < last; ++row) {
       const key_span<Key> keys =
           source.read(set, row * length, length, buffers + worker * key_room(length));
-      const bool in_place = keys.data != bytes_of(buffers + worker * key_room(length));
-      if (append_row<Key>({set, keys, in_place ? length * width<Key> : 0}, source.infinity, k, hint,
-                          out)) {
+      const std::byte* const next =
+          source.stored != nullptr ? source.stored + (row + 1) * length * width<Key> : nullptr;
+      std::uint64_t* const words = length % 64 == 0 ? result + row * length / 64 : staged;
+      if (selector.select({set, keys, next}, words)) {
         nan = true;
+      }
+      if (words == staged) {
+        out.append({staged, length}, 0, length);
       }
     }
   });
@@ -88,12 +61,13 @@ bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_spl
   scratch_scope scratch(ex);
   Key* const all_keys = scratch.take<Key>(work.workers * batch * room);
   auto* const all_bits = scratch.take<std::uint64_t>(work.workers * batch * words);
+  const typename row_selector<Key>::shared selectors(scratch, work.workers, length);
   std::atomic<bool> nan = false;
   parallel_for(ex, work, [&](int worker, std::int64_t item, std::int64_t last) {
     const instruction_set set = ex.instructions();
     Key* const keys = all_keys + worker * batch * room;
     std::uint64_t* const bits = all_bits + worker * batch * words;
-    search_hint<Key> hint;
+    row_selector<Key> selector = selectors.for_worker(worker, k, source.infinity);
     for (; item < last; ++item) {
       const std::int64_t first = item % batches * batch;
       const std::int64_t start = item / batches * rows.extent * length;
@@ -119,9 +93,7 @@ bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_spl
       }
       for (std::int64_t row = 0; row < count; ++row) {
         const key_span<Key> own = padded_keys(keys + row * room, length);
-        clear_padding(bits + row * words, length);
-        bit_writer out(bits + row * words, 0);
-        if (append_row<Key>({set, own}, source.infinity, k, hint, out)) {
+        if (selector.select({set, own}, bits + row * words)) {
           nan = true;
         }
       }
@@ -129,14 +101,6 @@ bool select_in_woven_rows(cpu& ex, const key_source<Key>& source, const axis_spl
       for (std::int64_t o = 0; o < rows.outer; ++o) {
         bit_writer out(result, piece_start(o));
         prefetch<64>(result, piece_start(o + 8) / 8);
-        if (rows.inner == 1) {
-          std::uint64_t column = 0;
-          for (std::int64_t row = 0; row < count; ++row) {
-            column |= (bits[row * words + (o >> 6)] >> (o & 63) & 1U) << row;
-          }
-          out.append(column, count);
-          continue;
-        }
         for (std::int64_t row = 0; row < count; ++row) {
           out.append(chosen, row * words * 64 + o * rows.inner, rows.inner);
         }
@@ -200,6 +164,9 @@ template <class Key>
   clear_padding(result, source.size);
   if (rows.outer * rows.inner > std::min(tuning_of(ex).cached_keys, longest_cached_row)) {
     return select_in_long_rows(ex, source, rows, layers, k, result);
+  }
+  if (rows.outer > 1 && rows.inner == 1) {
+    return column_selector(ex, source, rows.outer, rows.extent, layers, k).run(result);
   }
   return rows.outer == 1
              ? select_in_whole_rows(ex, source, {1, layers * rows.extent, rows.inner}, k, result)

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
+#include "secateur/cpu/simd/group_turn.hpp"
 #include "secateur/cpu/simd/targets.hpp"
 #include "secateur/mask/multiply_job.hpp"
 
@@ -64,6 +65,31 @@ struct avx2 {
       return compare<1>(other.parts_);
     }
 
+    template <int M, int Gap>
+      requires(sizeof(Key) < 8)
+    [[nodiscard, SECATEUR_AVX2]] std::uint64_t beats() const {
+      static constexpr group_turn<Key, M, Gap> turn;
+      const __m256i handicap = whole(turn.handicap);
+      const __m256i places =
+          whole(sizeof(Key) * M <= 16 ? static_cast<const void*>(turn.bytes) : turn.lanes);
+      block own;
+      block rival;
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < count; ++i) {
+        own.parts_[i] = 2 * Gap == M ? parts_[i] : sum(parts_[i], handicap);
+        rival.parts_[i] = sizeof(Key) * M <= 16 ? _mm256_shuffle_epi8(parts_[i], places)
+                                                : _mm256_permutevar8x32_epi32(parts_[i], places);
+      }
+      return own.above(rival);
+    }
+
+    [[SECATEUR_AVX2]] void add(Key amount) {
+      SECATEUR_UNROLL
+      for (__m256i& part : parts_) {
+        part = sum(part, splat(amount));
+      }
+    }
+
     [[SECATEUR_AVX2]] void raise(block& peak) const {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
@@ -118,6 +144,16 @@ struct avx2 {
       }
     }
 
+    [[SECATEUR_AVX2]] static __m256i whole(const void* data) {
+      return _mm256_loadu_si256(static_cast<const __m256i*>(data));
+    }
+
+    [[SECATEUR_AVX2]] static __m256i sum(__m256i a, __m256i b) {
+      return sizeof(Key) == 2   ? _mm256_add_epi16(a, b)
+             : sizeof(Key) == 4 ? _mm256_add_epi32(a, b)
+                                : _mm256_add_epi64(a, b);
+    }
+
     [[SECATEUR_AVX2]] static __m256i greater(__m256i a, __m256i b) {
       if constexpr (sizeof(Key) == 2) {
         return _mm256_cmpgt_epi16(a, b);
@@ -164,6 +200,10 @@ struct avx2 {
 
     __m256i parts_[count] = {};
   };
+
+  [[SECATEUR_AVX2]] static std::int64_t lowest_bit(std::uint64_t bits) {
+    return static_cast<std::int64_t>(_tzcnt_u64(bits));
+  }
 
   template <class Narrow>
   [[SECATEUR_AVX2]] static void widen(const std::byte* data, float* out) {

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "secateur/core/number.hpp"
+#include "secateur/cpu/simd/group_turn.hpp"
 #include "secateur/cpu/simd/targets.hpp"
 #include "secateur/mask/multiply_job.hpp"
 
@@ -37,6 +38,32 @@ struct avx512 {
 
     [[nodiscard, SECATEUR_AVX512]] std::uint64_t above(const block& other) const {
       return compare<0, count, 1>(other.parts_);
+    }
+
+    template <int M, int Gap>
+      requires(sizeof(Key) < 8)
+    [[nodiscard, SECATEUR_AVX512]] std::uint64_t beats() const {
+      static constexpr group_turn<Key, M, Gap> turn;
+      const __m512i handicap = whole(turn.handicap);
+      const __m512i places =
+          whole(sizeof(Key) * M <= 16 ? static_cast<const void*>(turn.bytes) : turn.lanes);
+      block own;
+      block rival;
+      SECATEUR_UNROLL
+      for (std::size_t i = 0; i < count; ++i) {
+        own.parts_[i] = 2 * Gap == M ? parts_[i] : sum(parts_[i], handicap);
+        rival.parts_[i] = sizeof(Key) * M <= 16
+                              ? _mm512_shuffle_epi8(parts_[i], places)
+                              : _mm512_maskz_permutexvar_epi32(0xffff, places, parts_[i]);
+      }
+      return own.above(rival);
+    }
+
+    [[SECATEUR_AVX512]] void add(Key amount) {
+      SECATEUR_UNROLL
+      for (__m512i& part : parts_) {
+        part = sum(part, splat(amount));
+      }
     }
 
     [[SECATEUR_AVX512]] void raise(block& peak) const {
@@ -82,6 +109,14 @@ struct avx512 {
       }
     }
 
+    [[SECATEUR_AVX512]] static __m512i whole(const void* data) { return _mm512_loadu_si512(data); }
+
+    [[SECATEUR_AVX512]] static __m512i sum(__m512i a, __m512i b) {
+      return sizeof(Key) == 2   ? _mm512_add_epi16(a, b)
+             : sizeof(Key) == 4 ? _mm512_add_epi32(a, b)
+                                : _mm512_add_epi64(a, b);
+    }
+
     [[SECATEUR_AVX512]] static auto greater(__m512i a, __m512i b) {
       if constexpr (sizeof(Key) == 2) {
         return _mm512_cmpgt_epi16_mask(a, b);
@@ -112,6 +147,10 @@ struct avx512 {
 
     __m512i parts_[count] = {};
   };
+
+  [[SECATEUR_AVX512]] static std::int64_t lowest_bit(std::uint64_t bits) {
+    return static_cast<std::int64_t>(_tzcnt_u64(bits));
+  }
 
   template <class Narrow>
   [[SECATEUR_AVX512]] static void widen(const std::byte* data, float* out) {

@@ -4,6 +4,7 @@
 
 #include <arm_neon.h>
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -49,6 +50,15 @@ struct neon {
 
     [[nodiscard]] SECATEUR_INLINE std::uint64_t above(const block& other) const {
       return compare<1>(other.parts_);
+    }
+
+    SECATEUR_INLINE void add(Key amount) {
+      using bits = std::conditional_t<sizeof(Key) == 2, uint16x8_t,
+                                      std::conditional_t<sizeof(Key) == 4, uint32x4_t, uint64x2_t>>;
+      SECATEUR_UNROLL
+      for (vector& part : parts_) {
+        part = bit_cast<vector>(bit_cast<bits>(part) + bit_cast<bits>(vector{} + amount));
+      }
     }
 
     SECATEUR_INLINE void raise(block& peak) const {
@@ -104,6 +114,10 @@ struct neon {
 
     vector parts_[count] = {};
   };
+
+  SECATEUR_INLINE static std::int64_t lowest_bit(std::uint64_t bits) {
+    return std::countr_zero(bits);
+  }
 
   template <class Narrow>
   SECATEUR_INLINE static void widen(const std::byte* data, float* out) {

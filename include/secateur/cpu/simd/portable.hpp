@@ -1,9 +1,11 @@
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "secateur/core/number.hpp"
 #include "secateur/mask/multiply_job.hpp"
@@ -45,6 +47,14 @@ struct portable {
       return pack(flags);
     }
 
+    /// Adds to every lane, and wraps round.
+    SECATEUR_INLINE void add(Key amount) {
+      using bits = std::make_unsigned_t<Key>;
+      for (Key& lane : lanes_) {
+        lane = static_cast<Key>(static_cast<bits>(lane) + static_cast<bits>(amount));
+      }
+    }
+
     /// Makes the highest lane of `peak` at least as high as the highest here.
     SECATEUR_INLINE void raise(block& peak) const {
       for (int i = 0; i < 64; ++i) {
@@ -80,6 +90,11 @@ struct portable {
 
     Key lanes_[64] = {};
   };
+
+  /// The place of the lowest set bit or, with no branch, 63 or 64 if there is none.
+  SECATEUR_INLINE static std::int64_t lowest_bit(std::uint64_t bits) {
+    return std::countr_zero(bits | std::uint64_t{1} << 63U);
+  }
 
   /// Converts 64 halves or bfloat16s, at any alignment.
   template <class Narrow>
