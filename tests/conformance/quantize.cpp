@@ -1,7 +1,9 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <optional>
 
@@ -22,16 +24,31 @@ sec::any_grid dense_grid(random& source, int bits) {
                        .narrow = source.chance(0.3)};
 }
 
+/// Rows long enough for the CPU to read their scales where they lie, often with a short last block.
+extents long_rows(random& source) {
+  return {source.between(1, 3), source.pick({300, 576, 1040, 1152, 2049, 2304})};
+}
+
+quant_unit unit_on_long_rows(random& source, const extents& shape) {
+  const extents block{source.between(1, shape[0]),
+                      source.pick({1, 1, 8, 16, 32, 48, 96, 128, 147, 330, 9999})};
+  return {sec::blocks{sec::shape{block}}, {shape, {.block = block}}};
+}
+
 /// A tensor, perhaps masked, with parameters, and what each element must become.
 struct quant_case {
   /// If `dense` is not negative, it is the case of that number for the hot paths.
   quant_case(random& source, bool with_nan, int dense)
       : is_dense(dense >= 0),
-        shape(is_dense ? dense_extents(source)
-                       : any_extents(source, source.pick<std::int64_t>({70, 1000, 9000}))),
+        is_long(!is_dense && source.chance(0.3)),
+        shape(is_dense  ? dense_extents(source)
+              : is_long ? long_rows(source)
+                        : any_extents(source, source.pick<std::int64_t>({70, 1000, 9000}))),
         type(is_dense ? dense_dtype(dense) : any_dtype(source)),
         grid(is_dense ? dense_grid(source, dense % 2 == 0 ? 4 : 8) : any_grid(source)),
-        unit(is_dense ? dense_unit(source, shape) : any_unit(source, shape)),
+        unit(is_dense  ? dense_unit(source, shape)
+             : is_long ? unit_on_long_rows(source, shape)
+                       : any_unit(source, shape)),
         is_masked(source.chance(0.4)),
         kept(is_masked ? any_flags(source, product(shape)) : flags(product(shape), true)),
         bits(shape, kept),
@@ -93,6 +110,7 @@ struct quant_case {
   }
 
   bool is_dense;
+  bool is_long;
   extents shape;
   sec::dtype type;
   sec::any_grid grid;
@@ -135,11 +153,18 @@ bool same_tensor(tensor actual, const tensor& expected) {
   return same && actual.storage() == expected.storage();
 }
 
+void put_code(shared_vector<std::uint8_t>& bytes, std::size_t index, std::size_t bits,
+              std::uint32_t code) {
+  for (std::size_t bit = index * bits; bit < (index + 1) * bits; ++bit) {
+    bytes[bit / 8] |= (code >> bit % bits & 1U) << bit % 8;
+  }
+}
+
 shared_vector<std::uint8_t> packed_codes(const quant_case& one) {
   const std::size_t bits = one.grid.bits();
   shared_vector<std::uint8_t> bytes((one.expected.size() * bits + 7) / 8);
-  for (std::size_t bit = 0; bit < one.expected.size() * bits; ++bit) {
-    bytes[bit / 8] |= (one.expected[bit / bits].code >> bit % bits & 1U) << bit % 8;
+  for (std::size_t i = 0; i < one.expected.size(); ++i) {
+    put_code(bytes, i, bits, one.expected[i].code);
   }
   return bytes;
 }
@@ -166,6 +191,94 @@ TEST_CASE("fake quantization equals the oracle on and next to ties, in place or 
                        CHECK(same_tensor(in, expected_in_place));
                      }
                    });
+}
+
+TEST_CASE("every 16-bit value is fake-quantized and converted as the oracle says") {
+  using enum sec::float_format;
+  const sec::any_grid grids[] = {sec::int_grid{.symmetric = false},
+                                 sec::int_grid{.bits = 16, .formula = sec::scaling::division},
+                                 sec::float_grid{fp8_e4m3}, sec::float_grid{mxfp8_e5m2},
+                                 sec::float_grid{mxfp4}};
+  random source(1500);
+  const auto check_type = [&]<class T>(T /*unused*/) {
+    shared_vector<T> in;
+    for (std::uint32_t bits = 0; bits < 1U << 16U; ++bits) {
+      const T value = T::from_bits(static_cast<std::uint16_t>(bits));
+      in.push_back(std::isnan(value) ? T(0) : value);
+    }
+    for (const sec::any_grid& grid : grids) {
+      const reference_scale scale = any_scale(source, grid, 1);
+      shared_vector<T> expected(in.size());
+      std::transform(in.begin(), in.end(), expected.begin(), [&](T value) {
+        return T(reference_quantize(grid, scale, value, sec::dtype_of<T>).value);
+      });
+      for (auto& [name, ex] : executors()) {
+        INFO(name, ": ", to_string(grid), " on ", to_string(sec::dtype_of<T>));
+        const sec::quant_params params(ex, grid, scale.scale, static_cast<int>(scale.zero_point));
+        shared_vector<T> faked(in.size());
+        shared_vector<T> converted(in.size());
+        sec::fake_quantize(ex, view_of(in), params, view_of(faked));
+        sec::dequantize(ex, sec::convert(ex, view_of(in), params), view_of(converted));
+        ex.wait();
+        CHECK((std::memcmp(faked.data(), expected.data(), 2 * in.size()) == 0));
+        CHECK((std::memcmp(converted.data(), expected.data(), 2 * in.size()) == 0));
+      }
+    }
+  };
+  check_type(sec::half{});
+  check_type(sec::bfloat16{});
+}
+
+TEST_CASE("one large step among small ones saturates, into outputs at any alignment") {
+  constexpr std::int64_t size = 4096 + 37;
+  for (int i = 0; i < 36; ++i) {
+    random source(1600 + i);
+    const auto type = static_cast<sec::dtype>(i % 4);
+    const std::int64_t offset = std::array{0, 16, 8}[i % 3];
+    const std::int64_t run = std::array{32, 96, 2048}[i / 12];
+    const sec::any_grid grid = sec::int_grid{.bits = source.pick({4, 8, 16})};
+    // Twice this step is too much for the type, and the largest value rounds to that.
+    const double most = sec::detail::largest_finite(std::min(type, sec::dtype::float32));
+    std::vector<double> steps((size + run - 1) / run, 1);
+    steps[source.between(0, std::ssize(steps) - 1)] = static_cast<float>(0.6 * most);
+    std::vector<double> values(size);
+    std::vector<double> results(size);
+    shared_vector<std::uint8_t> codes(sec::code_bytes(grid, size));
+    for (std::int64_t j = 0; j < size; ++j) {
+      values[j] = source.pick({most, -most, 0.0});
+      const auto one =
+          reference_quantize(grid, {static_cast<float>(steps[j / run])}, values[j], type);
+      results[j] = one.value;
+      put_code(codes, j, grid.bits(), one.code);
+    }
+    const tensor in(values, {size}, type);
+    const tensor expected(results, {size}, type);
+    // Checks what `write(data)` leaves at the offset from a cache line, and on both sides of it.
+    const auto writes = [&](executor& ex, const auto& bytes, const auto& write) {
+      shared_vector<std::uint8_t> room(bytes.size() + 256, 0xa5);
+      const auto start = 128 - reinterpret_cast<std::uintptr_t>(room.data()) % 64 + offset;
+      shared_vector<std::uint8_t> wanted = room;
+      std::memcpy(wanted.data() + start, bytes.data(), bytes.size());
+      write(room.data() + start);
+      ex.wait();
+      return std::memcmp(room.data(), wanted.data(), room.size()) == 0;
+    };
+    for (auto& [name, shared] : executors()) {
+      INFO(name, ", case ", i);
+      executor& ex = shared;
+      const sec::quant_params params(ex, grid, sec::groups{run}, {size},
+                                     tensor(steps, {std::ssize(steps)}).view());
+      CHECK(writes(ex, expected.storage(), [&](std::uint8_t* out) {
+        sec::fake_quantize(ex, in.view(), params, sec::any_view<space>(out, type, {size}));
+      }));
+      CHECK(writes(ex, codes, [&](std::uint8_t* out) {
+        sec::convert(ex, in.view(), params, sec::tensor_view{space{}, out, {codes.size()}});
+      }));
+      CHECK(writes(ex, expected.storage(), [&](std::uint8_t* out) {
+        sec::dequantize(ex, view_of(codes), params, sec::any_view<space>(out, type, {size}));
+      }));
+    }
+  }
 }
 
 TEST_CASE("the element functions give the bits of the library's calls") {

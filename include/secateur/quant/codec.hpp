@@ -216,9 +216,16 @@ struct decode_op {
   }
 };
 
+template <class Op, bool Floats, class Vector>
+class vector_op;
+
 /// An op bound to a grid and an output type. A kernel may pick the form once for many elements.
 template <class Op>
 struct element_op {
+  /// The same op for the CPU's registers, in vector_codec.hpp.
+  template <bool Floats, class Vector>
+  using on_vectors = vector_op<Op, Floats, Vector>;
+
   code_format format;
   double limit;
 

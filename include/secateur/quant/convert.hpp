@@ -7,6 +7,7 @@
 
 #include "secateur/mask/masked.hpp"
 #include "secateur/quant/params.hpp"
+#include "secateur/quant/vector_codec.hpp"
 
 // Codes are packed in row-major order with no gaps: code i takes the bits from i * bits on, lowest
 // bit first, and padding bits are 0. Signed integers are two's complement; floats are sign,

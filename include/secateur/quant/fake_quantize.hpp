@@ -5,6 +5,7 @@
 
 #include "secateur/mask/masked.hpp"
 #include "secateur/quant/params.hpp"
+#include "secateur/quant/vector_codec.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {

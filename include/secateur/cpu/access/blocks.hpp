@@ -29,7 +29,8 @@ class tile_reader {
  public:
   tile_reader(const any_view<host>& view, bit_reader kept) : view_(view), kept_(kept) {}
 
-  /// Up to a tile. What follows the last element is unspecified.
+  /// Up to a tile, unless they are whole blocks of a contiguous view. What follows the last element
+  /// is unspecified.
   block_source read(std::int64_t first, std::int64_t count, std::int64_t ahead = stream_distance) {
     const int size = size_of(view_.dtype());
     const std::int64_t padded = round_up(count, 64);
@@ -87,35 +88,6 @@ SECATEUR_INLINE std::uint64_t kept_at(const block_source& source, std::int64_t i
   return source.kept ? source.kept.word_at(source.first + index) : ~std::uint64_t{0};
 }
 
-/// Contiguous elements, writable up to a whole number of blocks.
-struct block_sink {
-  std::byte* data;
-  dtype type;
-  bool streamed = false;  ///< Bypass the cache. The data is then aligned to 16 bytes.
-};
-
-template <class Isa, std::size_t Bytes>
-SECATEUR_INLINE void store_bytes(const std::byte* from, std::byte* to,
-                                 [[maybe_unused]] bool streamed) {
-#if defined(__GNUC__) && defined(__x86_64__)
-  if (streamed) {
-    SECATEUR_UNROLL
-    for (std::size_t i = 0; i < Bytes; i += 16) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + i),
-                       _mm_load_si128(reinterpret_cast<const __m128i*>(from + i)));
-    }
-    return;
-  }
-#endif
-  prefetch<Bytes>(to, stream_distance / 2);
-  SECATEUR_UNROLL
-  for (std::size_t i = 0; i < Bytes; i += sizeof(typename Isa::floats)) {
-    typename Isa::floats lanes;
-    std::memcpy(&lanes, from + i, sizeof lanes);
-    std::memcpy(to + i, &lanes, sizeof lanes);
-  }
-}
-
 /// Makes streamed stores visible to other threads.
 inline void end_streaming() {
 #if defined(__GNUC__) && defined(__x86_64__)
@@ -123,37 +95,16 @@ inline void end_streaming() {
 #endif
 }
 
-/// Rounds 64 aligned values to the sink's type.
-template <class Isa, class Real>
-SECATEUR_INLINE void store_block(Real* values, const block_sink& sink, std::int64_t index) {
-  if constexpr (sizeof(Real) == 4) {
-    if (sink.type != dtype::float32) {
-      alignas(64) std::uint16_t narrow[64];
-      if (sink.type == dtype::bfloat16) {
-        for (int lane = 0; lane < 64; ++lane) {
-          narrow[lane] = bfloat16(values[lane]).bits();
-        }
-      } else {
-        Isa::narrow_to_half(values, bytes_of(narrow));
-      }
-      store_bytes<Isa, 128>(bytes_of(narrow), sink.data + index * 2, sink.streamed);
-      return;
-    }
-  }
-  store_bytes<Isa, 64 * sizeof(Real)>(bytes_of(values), sink.data + index * width<Real>,
-                                      sink.streamed);
-}
-
-/// Has `produce(sink)` write up to a tile in whole blocks, and puts `count` elements in the view.
+/// Has `produce(data, direct)` write whole blocks, and puts `count` elements in the view. Unless
+/// `data` is `direct`ly in the view, they are at most a tile.
 template <class Producer>
-void write_tile(const any_view<host>& view, std::int64_t first, std::int64_t count, bool streamed,
+void write_tile(const any_view<host>& view, std::int64_t first, std::int64_t count,
                 const Producer& produce) {
   const int size = size_of(view.dtype());
   std::byte* const data = view.writable_data();
   const bool direct = view.is_contiguous() && count % 64 == 0;
   alignas(64) std::byte buffer[tile_size * sizeof(double)];
-  produce(direct ? block_sink{data + first * size, view.dtype(), streamed}
-                 : block_sink{buffer, view.dtype()});
+  produce(direct ? data + first * size : buffer, direct);
   if (!direct) {
     const auto copy = size == 2   ? copy_strided<std::int16_t>
                       : size == 4 ? copy_strided<std::int32_t>
@@ -165,20 +116,26 @@ void write_tile(const any_view<host>& view, std::int64_t first, std::int64_t cou
   }
 }
 
-/// Whether an output that is not also read is too large for the cache to be of use.
-inline bool is_worth_streaming(cpu& ex, const any_view<host>& out) {
-  return out.size() * size_of(out.dtype()) >= tuning_of(ex).streamed_bytes &&
-         reinterpret_cast<std::uintptr_t>(out.data()) % 16 == 0;
+/// Streamed stores bypass the cache. They need an address aligned to a register, or in pieces to 16
+/// bytes, which is all that `malloc` gives.
+enum class store_kind : std::uint8_t { cached, streamed_in_pieces, streamed };
+
+/// For an output that is not also read. It is streamed if the cache is too small to be of use.
+inline store_kind stores_for(cpu& ex, const std::byte* out, std::int64_t bytes) {
+  const auto address = reinterpret_cast<std::uintptr_t>(out);
+  if (bytes < tuning_of(ex).streamed_bytes || address % 16 != 0) {
+    return store_kind::cached;
+  }
+  return address % 64 == 0 ? store_kind::streamed : store_kind::streamed_in_pieces;
 }
 
 /// Calls `kernel(isa, Real{})` with the type that elements of `type` are computed in.
 template <class Kernel>
-void dispatch_real(instruction_set set, dtype type, const Kernel& kernel) {
+auto dispatch_real(instruction_set set, dtype type, const Kernel& kernel) {
   if (type == dtype::float64) {
-    portable::enter([&](portable isa) { kernel(isa, double{}); });
-  } else {
-    dispatch(set, [&](auto isa) { kernel(isa, float{}); });
+    return portable::enter([&](portable isa) { return kernel(isa, double{}); });
   }
+  return dispatch(set, [&](auto isa) { return kernel(isa, float{}); });
 }
 
 }  // namespace SECATEUR_BASELINE

@@ -1,160 +1,136 @@
 #pragma once
 
-#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <optional>
 
 #include "secateur/cpu/quantize/element_ops.hpp"
 
-// 64 codes of b bits make 8 * b bytes, so threads that start on a block share no byte.
+// 64 codes of b bits make 8 * b bytes, so threads that start on a block share no byte. Kernels read
+// and write fields of 4, 8 or 16 bits; codes of another width pass through a tile of the widest.
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// Keeps the low bits of each code, as many as a Field has.
-template <class Field>
-SECATEUR_INLINE void pack_fields(const std::int32_t* codes, Field* __restrict fields) {
-  for (int lane = 0; lane < 64; ++lane) {
-    fields[lane] = static_cast<Field>(codes[lane]);
-  }
-}
+constexpr int field_bits_of(int bits) { return bits == 4 || bits == 8 ? bits : 16; }
 
-SECATEUR_INLINE void pack_block(const std::int32_t* codes, int bits, std::byte* out) {
-  alignas(64) std::uint8_t bytes[64];
-  if (bits == 8) {
-    pack_fields(codes, bytes);
-    std::memcpy(out, bytes, 64);
-  } else if (bits == 4) {
-    pack_fields(codes, bytes);
-    std::uint8_t pairs[32];
-    for (std::size_t i = 0; i < 32; ++i) {
-      const auto pair = load<std::uint16_t>(bytes + 2 * i);
-      pairs[i] = static_cast<std::uint8_t>(pair | pair >> 4U);
-    }
-    std::memcpy(out, pairs, 32);
-  } else if (bits == 16) {
-    std::uint16_t words[64];
-    pack_fields(codes, words);
-    std::memcpy(out, words, 128);
-  } else {
-    // Four codes fit a word; two such words are then joined into `bits` bytes.
-    for (int lane = 0; lane < 64; lane += 8, out += bits) {
-      std::uint64_t halves[2] = {};
-      for (int i = 0; i < 8; ++i) {
-        halves[i / 4] |= static_cast<std::uint64_t>(codes[lane + i] & 0xffff) << (i % 4 * bits);
-      }
-      store(out, halves[0] | halves[1] << (4 * bits));
-      store(out + 8, halves[1] >> (64 - 4 * bits));
-    }
-  }
-}
-
-/// What a block may write or read past its own bytes.
+/// What the two functions below may write or read past their own bytes.
 inline constexpr std::int64_t code_slack = 16;
 
-SECATEUR_INLINE void unpack_block(const std::byte* in, int bits, std::int32_t* __restrict codes) {
-  if (bits == 8) {
-    for (int lane = 0; lane < 64; ++lane) {
-      codes[lane] = load<std::uint8_t>(in + lane);
-    }
-  } else if (bits == 4) {
-    for (std::size_t i = 0; i < 32; ++i) {
-      const std::int32_t pair = load<std::uint8_t>(in + i);
-      codes[2 * i] = pair & 15;
-      codes[2 * i + 1] = pair >> 4;
-    }
-  } else {
-    for (int lane = 0; lane < 64; ++lane) {
-      codes[lane] =
-          load<std::int32_t>(in + lane * bits / 8) >> (lane * bits % 8) & ((1 << bits) - 1);
-    }
+/// Moves codes of fewer than 16 bits together, from fields of 16. Eight of them make `bits` bytes.
+inline void close_gaps(const std::byte* fields, std::int64_t count, int bits, std::byte* out) {
+  const std::uint64_t even = low_bits(bits) * 0x100000001U;
+  const auto four = [&](const std::byte* from) {
+    const auto word = load<std::uint64_t>(from);
+    const std::uint64_t pairs = (word & even) | (word >> 16U & even) << bits;
+    return (pairs & 0xffffffffU) | pairs >> 32U << (2 * bits);
+  };
+  for (std::int64_t i = 0; i < count; i += 8, fields += 16, out += bits) {
+    const std::uint64_t second = four(fields + 8);
+    store(out, four(fields) | second << (4 * bits));
+    store(out + 8, second >> (64 - 4 * bits));
   }
 }
 
-/// Returns the first index that has no code, or `count`.
-template <class Isa, class Real, class Op>
-SECATEUR_INLINE std::int64_t pack_blocks(Op op, lane_scales& scales, std::int64_t count,
-                                         block_source source, std::byte* out) {
-  const int bits = op.format.bits;
-  for (std::int64_t i = 0; i < count; i += 64, out += std::int64_t{8} * bits) {
-    alignas(64) Real buffer[64];
-    alignas(64) std::int32_t codes[64];
-    const scale_columns lanes = scales.next();
-    apply_to_block<Real, Real>(op, lanes, codes,
-                               load_block<Isa, Real>(source, i, kept_at(source, i), 0, buffer));
-    if (count - i < 64) [[unlikely]] {
-      std::fill(codes + (count - i), codes + 64, 0);
-    }
-    if (const std::uint64_t bad = block_of<Isa, std::int32_t>(bytes_of(codes)).above(no_code - 1)) {
-      return i + std::countr_zero(bad);
-    }
-    prefetch<64>(out, stream_distance / 4);
-    pack_block(codes, bits, out);
+/// The reverse.
+inline void open_gaps(const std::byte* in, std::int64_t count, int bits, std::byte* fields) {
+  const std::uint64_t even = low_bits(bits) * 0x100000001U;
+  for (std::int64_t i = 0; i < count; i += 4) {
+    const std::uint64_t word = load<std::uint64_t>(in + i * bits / 8) >> (i * bits % 8);
+    const std::uint64_t pairs = (word & 0xffffffffU) | word >> (2 * bits) << 32U;
+    store(fields + 2 * i, (pairs & even) | (pairs >> bits & even) << 16U);
   }
-  return count;
+}
+
+/// Only a NaN can lack a code. Gives the last index if there is none from `first` on.
+inline std::int64_t first_kept_nan(const masked_input<host>& in, std::int64_t first) {
+  const bit_reader kept = kept_of(in);
+  const auto has_code = [&](std::int64_t i) {
+    return (kept && !kept[i]) ||
+           bit_cast<std::int64_t>(magnitude{}(in.values[i])) <= infinity_key(dtype::float64);
+  };
+  while (first + 1 < in.values.size() && has_code(first)) {
+    ++first;
+  }
+  return first;
+}
+
+/// Returns the first index that has no code.
+inline std::optional<std::int64_t> pack_spans(cpu& ex, const span_kernel& kernel, int bits,
+                                              const scaled_units& scales,
+                                              const masked_input<host>& in, std::byte* codes) {
+  const bool fits = field_bits_of(bits) == bits;
+  const store_kind stores = stores_for(ex, codes, in.values.size() / 8 * bits);
+  lowest_index with_nan;
+  for_each_span(ex, kernel, scales, fits && in.values.is_contiguous(),
+                [&](const scale_span& span, std::int64_t first, std::int64_t count) {
+                  alignas(64) std::byte buffer[tile_size * 2 + code_slack];
+                  std::byte* const target = codes + first / 8 * bits;
+                  const bool direct = fits && count % 64 == 0;
+                  span_reader reader(in, nullptr);
+                  span_job job = reader.read(span, first, count);
+                  job.out = direct ? target : buffer;
+                  job.stores = direct ? stores : store_kind::cached;
+                  job.field_bits = field_bits_of(bits);
+                  if (kernel(job)) {
+                    with_nan.offer(first);
+                  }
+                  if (!direct) {
+                    alignas(64) std::byte closed[sizeof buffer];
+                    if (!fits) {
+                      close_gaps(buffer, count, bits, closed);
+                    }
+                    const std::int64_t bytes = ceil_div(count * bits, 8);
+                    std::memcpy(target, fits ? buffer : closed, static_cast<std::size_t>(bytes));
+                    target[bytes - 1] &= std::byte{0xff} >> (bytes * 8 - count * bits);
+                  }
+                });
+  const std::optional<std::int64_t> first = with_nan.value();
+  return first ? first_kept_nan(in, *first) : first;
 }
 
 template <class Op>
 std::optional<std::int64_t> pack_by_op(cpu& ex, const Op& op, const scaled_units& scales,
                                        const masked_input<host>& in, std::byte* codes) {
-  const int bits = op.format.bits;
-  lowest_index nan;
-  for_each_scaled_tile(ex, scales, [&](lane_scales& lanes, std::int64_t first, std::int64_t count) {
-    alignas(64) std::byte buffer[tile_size * 2 + code_slack];
-    std::byte* const target = codes + first / 8 * bits;
-    const bool direct = count % 64 == 0 && (bits == 4 || bits == 8 || bits == 16);
-    tile_reader reader(in.values, kept_of(in));
-    const block_source source = reader.read(first, count);
-    std::int64_t done = 0;
-    dispatch_real(
-        ex.instructions(), source.type, [&]<class Isa, class Real>(Isa /*isa*/, Real /*unused*/) {
-          done = pack_blocks<Isa, Real>(op, lanes, count, source, direct ? target : buffer);
-        });
-    if (done < count) {
-      nan.offer(first + done);
-    } else if (!direct) {
-      std::memcpy(target, buffer, static_cast<std::size_t>(ceil_div(count * bits, 8)));
-    }
-  });
-  return nan.value();
+  return pack_spans(ex, span_kernel::of<span_data::values, span_data::codes>(ex, op, scales),
+                    op.format.bits, scales, in, codes);
 }
 
-template <class Isa, class Real, class Op>
-SECATEUR_INLINE void unpack_blocks(Op op, lane_scales& scales, std::int64_t count,
-                                   const std::byte* in, block_sink sink) {
-  const int bits = op.format.bits;
-  for (std::int64_t i = 0; i < count; i += 64, in += std::int64_t{8} * bits) {
-    alignas(64) std::int32_t codes[64];
-    alignas(64) Real results[64];
-    prefetch<64>(in);
-    unpack_block(in, bits, codes);
-    apply_to_block<Real, std::int32_t>(op, scales.next(), results, bytes_of(codes));
-    store_block<Isa>(results, sink, i);
-  }
+inline void unpack_spans(cpu& ex, const span_kernel& kernel, int bits, const scaled_units& scales,
+                         const std::byte* codes, const any_view<host>& out) {
+  const bool fits = field_bits_of(bits) == bits;
+  const store_kind stores = stores_for(ex, out.data(), out.size() * size_of(out.dtype()));
+  for_each_span(ex, kernel, scales, fits && out.is_contiguous(),
+                [&](const scale_span& span, std::int64_t first, std::int64_t count) {
+                  alignas(64) std::byte padded[tile_size * 2 + code_slack];
+                  alignas(64) std::byte fields[tile_size * 2];
+                  const std::byte* in = codes + first / 8 * bits;
+                  if (first + span.count + (fits ? 0 : 64) > out.size()) {
+                    std::memset(padded, 0,
+                                static_cast<std::size_t>(span.count / 8 * bits + code_slack));
+                    std::memcpy(padded, in, static_cast<std::size_t>(ceil_div(count * bits, 8)));
+                    in = padded;
+                  }
+                  if (!fits) {
+                    open_gaps(in, span.count, bits, fields);
+                    in = fields;
+                  }
+                  span_job job{span, out.dtype(), {in}};
+                  job.field_bits = field_bits_of(bits);
+                  write_tile(out, first, count, [&](std::byte* data, bool direct) {
+                    job.out = data;
+                    job.stores = direct ? stores : store_kind::cached;
+                    kernel(job);
+                  });
+                });
 }
 
 template <class Op>
 void unpack_by_op(cpu& ex, const Op& op, const scaled_units& scales, const std::byte* codes,
                   const any_view<host>& out) {
-  const int bits = op.format.bits;
-  const bool streamed = is_worth_streaming(ex, out);
-  for_each_scaled_tile(ex, scales, [&](lane_scales& lanes, std::int64_t first, std::int64_t count) {
-    alignas(64) std::byte buffer[tile_size * 2 + code_slack];
-    const std::byte* in = codes + first / 8 * bits;
-    if (first + count + 64 > out.size()) {
-      std::memset(buffer, 0, static_cast<std::size_t>(round_up(count, 64) / 8 * bits + code_slack));
-      std::memcpy(buffer, in, static_cast<std::size_t>(ceil_div(count * bits, 8)));
-      in = buffer;
-    }
-    write_tile(out, first, count, streamed, [&](const block_sink& sink) {
-      dispatch_real(ex.instructions(), sink.type,
-                    [&]<class Isa, class Real>(Isa /*isa*/, Real /*unused*/) {
-                      unpack_blocks<Isa, Real>(op, lanes, count, in, sink);
-                    });
-    });
-  });
+  unpack_spans(ex, span_kernel::of<span_data::codes, span_data::values>(ex, op, scales),
+               op.format.bits, scales, codes, out);
 }
 
 }  // namespace SECATEUR_BASELINE

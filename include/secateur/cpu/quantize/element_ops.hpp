@@ -1,9 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "secateur/core/range.hpp"
-#include "secateur/cpu/access/blocks.hpp"
+#include "secateur/cpu/quantize/span_kernel.hpp"
 #include "secateur/cpu/score/unit_sums.hpp"
 
 // Applies an op to elements and the scales of their units.
@@ -12,177 +13,145 @@ namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
 
-/// The scales of one block after another, with one entry for each element, so that a single loop
-/// serves every kind of unit.
-class lane_scales {
+/// Brings the values, the mask and any gradients of a span into the form that its kernel reads.
+class span_reader {
  public:
-  lane_scales(const strip_layout& layout, scale_columns columns, std::int64_t first)
-      : cursor_(layout, first), columns_(columns) {}
+  span_reader(const masked_input<host>& in, const any_view<host>* gradients)
+      : in_(in),
+        other_(gradients),
+        values_(in.values, {}),
+        gradients_(gradients != nullptr ? *gradients : in.values, {}) {}
 
-  SECATEUR_INLINE scale_columns next() {
-    if (cursor_.left() >= 64) {
-      const std::int64_t unit = cursor_.unit();
-      cursor_.advance(64);
-      if (cursor_.unit_steps()) {
-        return {columns_.steps + unit, columns_.inverses + unit, columns_.zero_points + unit};
+  /// Whether the spans of a pass over the tensor may be longer than a tile.
+  static bool is_unbuffered(const masked_input<host>& in, const any_view<host>* gradients) {
+    return in.values.is_contiguous() && (gradients == nullptr || gradients->is_contiguous());
+  }
+
+  span_job read(const scale_span& scales, std::int64_t first, std::int64_t count) {
+    span_job job{scales, in_.values.dtype()};
+    job.in[0] = values_.read(first, count).data;
+    job.in[1] = other_ != nullptr ? gradients_.read(first, count).data : nullptr;
+    if (in_.kept != nullptr && first % 8 == 0 && count % 64 == 0) {
+      job.kept = in_.kept + first / 8;
+    } else if (in_.kept != nullptr) {
+      for (std::int64_t i = 0; i < count; i += 64) {
+        store(kept_ + i / 8, kept_of(in_).word_at(first + i));
       }
-      if (unit != uniform_) {
-        uniform_ = unit;
-        fill<64>(0, columns_[unit]);
-      }
-    } else {
-      uniform_ = -1;
-      for (std::int64_t done = 0; done < 64;) {
-        const std::int64_t count = std::min(cursor_.left(), 64 - done);
-        if (cursor_.unit_steps()) {
-          for (std::int64_t i = 0; i < count; ++i) {
-            fill<1>(done + i, columns_[cursor_.unit() + i]);
-          }
-        } else {
-          const unit_scale scale = columns_[cursor_.unit()];
-          for (std::int64_t i = 0; i < count; i += 16) {
-            fill<16>(done + i, scale);
-          }
-        }
-        cursor_.advance(count);
-        done += count;
-      }
+      job.kept = kept_;
     }
-    return {steps_, inverses_, zero_points_};
+    return job;
   }
 
  private:
-  template <int Count>
-  SECATEUR_INLINE void fill(std::int64_t first, unit_scale scale) {
-    SECATEUR_INDEPENDENT
-    for (std::int64_t i = 0; i < Count; ++i) {
-      steps_[first + i] = scale.step;
-      inverses_[first + i] = scale.inverse;
-      zero_points_[first + i] = scale.zero_point;
-    }
-  }
-
-  alignas(64) float steps_[64 + 16];
-  alignas(64) float inverses_[64 + 16];
-  alignas(64) float zero_points_[64 + 16];
-  unit_cursor cursor_;
-  scale_columns columns_;
-  std::int64_t uniform_ = -1;  ///< The unit whose scale all lanes hold, if there is one.
+  const masked_input<host>& in_;
+  const any_view<host>* other_;
+  std::uint8_t kept_[tile_size / 8];
+  tile_reader values_;
+  tile_reader gradients_;
 };
 
-template <int Form, class Real, class In, class Op, class Out, class... Pointers>
-SECATEUR_INLINE void apply_in_form(const Op& op, scale_columns scales, Out* __restrict out,
-                                   Pointers... inputs) {
-  SECATEUR_INDEPENDENT
-  for (std::int64_t lane = 0; lane < 64; ++lane) {
-    out[lane] =
-        op.template in_form<Form, Real>(scales[lane], load<In>(inputs + lane * width<In>)...);
+/// Calls `body(span, first, count)` on spans of at most `longest` elements that cover
+/// [first, last). Only the last block can be short, and it is a span of its own.
+template <class Spans, class Body>
+void for_each_span(Spans& spans, std::int64_t first, std::int64_t last, std::int64_t longest,
+                   const Body& body) {
+  while (first < last) {
+    const scale_span span =
+        spans.next(std::clamp<std::int64_t>((last - first) / 64 * 64, 64, longest));
+    body(span, first, std::min(span.count, last - first));
+    first += span.count;
   }
 }
 
-/// Applies an op to one block of each input, which holds elements of type In.
-template <class Real, class In, class Op, class Out, class... Pointers>
-SECATEUR_INLINE void apply_to_block(const Op& op, scale_columns scales, Out* out,
-                                    Pointers... inputs) {
-  if (op.form() == 0) {
-    apply_in_form<0, Real, In>(op, scales, out, inputs...);
-  } else if (op.form() == 1) {
-    apply_in_form<1, Real, In>(op, scales, out, inputs...);
-  } else if (op.form() == 2) {
-    apply_in_form<2, Real, In>(op, scales, out, inputs...);
-  } else {
-    apply_in_form<3, Real, In>(op, scales, out, inputs...);
-  }
-}
-
-/// The first source's mask serves the second too.
-template <class Isa, class Real, class Op, class... Sources>
-SECATEUR_INLINE void map_blocks(Op op, lane_scales& scales, std::int64_t count, block_sink sink,
-                                block_source source, Sources... other) {
-  static_assert(sizeof...(Sources) <= 1);
-  for (std::int64_t i = 0; i < count; i += 64) {
-    alignas(64) Real buffers[1 + sizeof...(Sources)][64];
-    alignas(64) Real results[64];
-    const std::uint64_t kept = kept_at(source, i);
-    const scale_columns lanes = scales.next();
-    apply_to_block<Real, Real>(op, lanes, results,
-                               load_block<Isa, Real>(source, i, kept, 0, buffers[0]),
-                               load_block<Isa, Real>(other, i, kept, 0, buffers[1])...);
-    store_block<Isa>(results, sink, i);
-  }
-}
-
-template <class Op, class... Sources>
-void map_tile(instruction_set set, const Op& op, lane_scales& scales, std::int64_t count,
-              const block_sink& sink, const Sources&... sources) {
-  dispatch_real(set, sink.type, [&]<class Isa, class Real>(Isa /*isa*/, Real /*unused*/) {
-    map_blocks<Isa, Real>(op, scales, count, sink, sources...);
-  });
-}
-
-/// Calls `body(scales, first, count)` on tiles that cover the tensor, each starting on a block.
+/// As above for a whole tensor, in parallel. Each span starts on a block, and is at most a tile
+/// unless it is `unbuffered`.
 template <class Body>
-void for_each_scaled_tile(cpu& ex, const scaled_units& scales, const Body& body) {
+void for_each_span(cpu& ex, const span_kernel& kernel, const scaled_units& scales, bool unbuffered,
+                   const Body& body) {
   const std::int64_t size = scales.units.shape().size();
   parallel_for(ex, {ex, ceil_div(size, 64), 64}, [&](int, std::int64_t begin, std::int64_t end) {
-    lane_scales lanes(strip_layout(scales.units), scales.columns, begin * 64);
-    const std::int64_t last = std::min(size, end * 64);
-    for (std::int64_t first = begin * 64; first < last; first += tile_size) {
-      body(lanes, first, std::min(tile_size, last - first));
-    }
+    scale_spans spans = kernel.spans(strip_layout(scales.units), scales.columns, begin * 64);
+    for_each_span(spans, begin * 64, std::min(size, end * 64),
+                  unbuffered ? round_up(size, 64) : tile_size, body);
     end_streaming();
   });
 }
 
-template <class Op, class... Others>
-void map_by_op(cpu& ex, const Op& op, const scaled_units& scales, const any_view<host>& out,
-               const masked_input<host>& in, const Others&... others) {
-  const bool streamed = is_worth_streaming(ex, out) && out.data() != in.values.data() &&
-                        ((out.data() != others.data()) && ...);
-  for_each_scaled_tile(ex, scales, [&](lane_scales& lanes, std::int64_t first, std::int64_t count) {
-    write_tile(out, first, count, streamed, [&](const block_sink& sink) {
-      map_tile(ex.instructions(), op, lanes, count, sink,
-               tile_reader(in.values, kept_of(in)).read(first, count),
-               tile_reader(others, {}).read(first, count)...);
-    });
-  });
+inline void map_spans(cpu& ex, const span_kernel& kernel, const scaled_units& scales,
+                      const any_view<host>& out, const masked_input<host>& in,
+                      const any_view<host>* gradients = nullptr) {
+  const bool is_read =
+      out.data() == in.values.data() || (gradients != nullptr && out.data() == gradients->data());
+  const store_kind stores =
+      is_read ? store_kind::cached : stores_for(ex, out.data(), out.size() * size_of(out.dtype()));
+  const bool unbuffered = span_reader::is_unbuffered(in, gradients) && out.is_contiguous();
+  for_each_span(ex, kernel, scales, unbuffered,
+                [&](const scale_span& span, std::int64_t first, std::int64_t count) {
+                  span_reader reader(in, gradients);
+                  span_job job = reader.read(span, first, count);
+                  write_tile(out, first, count, [&](std::byte* data, bool direct) {
+                    job.out = data;
+                    job.stores = direct ? stores : store_kind::cached;
+                    kernel(job);
+                  });
+                });
 }
 
-template <class Op>
+template <class Op, class... Gradients>
+void map_by_op(cpu& ex, const Op& op, const scaled_units& scales, const any_view<host>& out,
+               const masked_input<host>& in, const Gradients&... gradients) {
+  constexpr span_data reads =
+      sizeof...(Gradients) == 0 ? span_data::values : span_data::values_and_gradients;
+  map_spans(ex, span_kernel::of<reads, span_data::values>(ex, op, scales), scales, out, in,
+            &gradients...);
+}
+
 struct op_terms {
-  const Op& op;
+  span_kernel kernel;
   strip_layout layout;
   scale_columns columns;
-  const any_view<host>& values;
-  const any_view<host>& other;
+  const masked_input<host>& in;
+  const any_view<host>& gradients;
 
-  /// The `add` of a term_source.
-  static void add(instruction_set set, const term_source& source, std::int64_t first,
-                  std::int64_t count, double* sums, bool fold, std::int64_t /*ahead*/) {
+  /// The `add` of a term_source. Elements that are folded lie in one unit.
+  static void add(instruction_set /*set*/, const term_source& source, std::int64_t first,
+                  std::int64_t count, double* sums, bool fold, std::int64_t ahead) {
     const auto& self = *static_cast<const op_terms*>(source.field);
-    alignas(64) std::byte buffer[tile_size * sizeof(double)];
-    const block_sink terms{buffer, common_dtype(self.values.dtype(), dtype::float32)};
-    lane_scales lanes(self.layout, self.columns, first);
-    map_tile(set, self.op, lanes, count, terms,
-             tile_reader(self.values, source.kept).read(first, count),
-             tile_reader(self.other, {}).read(first, count));
-    const auto add_term = [](double& sum, double term) { sum += term; };
-    dispatch_real(set, terms.type, [&]<class Isa, class Real>(Isa /*isa*/, Real /*unused*/) {
-      if (fold) {
-        evaluate_blocks<Isa, Real, true>(sums, count, 0, add_term, terms.data);
-      } else {
-        evaluate_blocks<Isa, Real, false>(sums, count, 0, add_term, terms.data);
+    span_reader reader(self.in, &self.gradients);
+    const bool unbuffered = span_reader::is_unbuffered(self.in, &self.gradients) &&
+                            (self.in.kept == nullptr || first % 8 == 0);
+    const std::int64_t longest = unbuffered ? source.longest : tile_size;
+    const auto add_span = [&](const scale_span& span, std::int64_t start, std::int64_t length) {
+      span_job job = reader.read(span, start, length);
+      double* const own = fold ? sums : sums + (start - first);
+      alignas(64) double block[64];
+      if (length < 64) {
+        std::fill(std::copy_n(own, length, block), std::end(block), 0.0);
       }
-    });
+      job.out = bytes_of(length < 64 ? block : own);
+      job.fold = fold;
+      job.ahead = ahead > 0 ? ahead * size_of(job.type) : stream_distance;
+      self.kernel(job);
+      std::copy_n(block, length < 64 ? length : 0, own);
+    };
+    if (fold) {
+      const spans_of_unit spans(self.layout, self.columns, first);
+      for_each_span(spans, first, first + count, longest, add_span);
+    } else {
+      scale_spans spans = self.kernel.spans(self.layout, self.columns, first);
+      for_each_span(spans, first, first + count, longest, add_span);
+    }
   }
 };
 
 template <class Op>
 void sum_by_op(cpu& ex, const Op& op, const scaled_units& scales, const masked_input<host>& in,
-               const any_view<host>& other, double* sums) {
-  const op_terms<Op> terms{op, strip_layout(scales.units), scales.columns, in.values, other};
+               const any_view<host>& gradients, double* sums) {
+  const op_terms terms{
+      span_kernel::of<span_data::values_and_gradients, span_data::sums>(ex, op, scales),
+      strip_layout(scales.units), scales.columns, in, gradients};
   sum_all_units(ex,
-                {&terms, &scales.units, kept_of(in), tile_size, &op_terms<Op>::add,
+                {&terms, &scales.units, kept_of(in), std::int64_t{1} << 30, &op_terms::add,
                  [](double sum) { return sum; }},
                 sums);
 }
