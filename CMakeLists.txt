@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 set(outer_version "${CMAKE_PROJECT_VERSION}")
-project(secateur VERSION 0.1.0 LANGUAGES CXX
+project(secateur VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "Pruning and fake quantization of neural networks at the speed of memory")
 # CMake gives a parent that states no version ours, and CPack would put it on the parent's packages.
 if(NOT PROJECT_IS_TOP_LEVEL AND outer_version STREQUAL "")
@@ -113,7 +113,7 @@ find_dependency(Threads)
 include(${CMAKE_CURRENT_LIST_DIR}/secateur-targets.cmake)
 @define_cuda_target@]])
   write_basic_package_version_file(secateur-config-version.cmake
-    COMPATIBILITY SameMinorVersion ${any_architecture})
+    COMPATIBILITY SameMajorVersion ${any_architecture})
   install(FILES ${PROJECT_BINARY_DIR}/secateur-config.cmake
                 ${PROJECT_BINARY_DIR}/secateur-config-version.cmake DESTINATION ${package_dir})
 endif()

@@ -55,7 +55,7 @@ use_kit() {
 # A new build is for this machine's GPU, or without one for sm_90.
 need_cuda() {
   if ! command -v nvcc >/dev/null; then
-    echo "nvcc is not on the path; install the CUDA Toolkit 13 or later" >&2
+    echo "nvcc is not on the path; install the CUDA Toolkit 12.4 or later" >&2
     exit 1
   fi
   if nvidia-smi -L &>/dev/null; then

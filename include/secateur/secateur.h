@@ -12,7 +12,7 @@
 #include <stdint.h>
 
 /* 10000 * major + 100 * minor + patch. Before 1.0, another minor version is another interface. */
-#define SECATEUR_VERSION 100
+#define SECATEUR_VERSION 200
 
 #ifdef __cplusplus
 extern "C" {
