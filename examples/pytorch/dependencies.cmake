@@ -16,7 +16,22 @@ function(find_installed name header)
   endif()
 endfunction()
 
-# It is a build requirement. A build without isolation may have the system's instead.
+# The makers of nlohmann/json publish nothing on PyPI, so the build requirement is another party's
+# copy. None of its code is run, and its headers must be those of release 3.12.0. The digest is that
+# of `find nlohmann -type f | LC_ALL=C sort | xargs sha256sum` in conda-forge's build of the release.
+function(require_released_json headers)
+  file(GLOB_RECURSE names RELATIVE ${headers} ${headers}/nlohmann/*)
+  foreach(name IN LISTS names)
+    file(SHA256 ${headers}/${name} checksum)
+    string(APPEND listing "${checksum}  ${name}\n")
+  endforeach()
+  string(SHA256 digest "${listing}")
+  if(NOT digest STREQUAL 3f7f73b0645c02b59d6f3373e13a7e11fb0d1b53451502fbb40970359d48b4cd)
+    message(FATAL_ERROR "The headers in ${headers} are not those of nlohmann/json 3.12.0")
+  endif()
+endfunction()
+
+# A build without isolation may have the system's in place of the build requirement.
 function(find_json)
   execute_process(COMMAND ${Python_EXECUTABLE} -c [[
 from importlib.metadata import files
@@ -24,11 +39,13 @@ own = {one.name: one.locate() for one in files("nlohmann-json")}
 print(own["json.hpp"].parents[1], own["LICENSE"], sep=";", end="")]]
     OUTPUT_VARIABLE found ERROR_QUIET)
   list(POP_FRONT found json_headers json_licence)
-  if(NOT json_headers)
+  if(json_headers)
+    require_released_json(${json_headers})
+  else()
     find_installed(json nlohmann/json.hpp nlohmann-json3-dev nlohmann-json json-devel)
   endif()
   if(NOT json_headers)
-    message(FATAL_ERROR "nlohmann/json is missing; `pip install nlohmann-json` brings it")
+    message(FATAL_ERROR "nlohmann/json is missing; `pip install nlohmann-json==3.12.0` brings it")
   endif()
   return(PROPAGATE json_headers json_licence)
 endfunction()
