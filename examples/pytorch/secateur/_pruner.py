@@ -233,6 +233,7 @@ class Pruner(Attachment):
                     _ranks.take_first(parameter)
         own = self._holder, self._slots(), self._optimizers
         self._point = _rewinding.take(*own, schedulers, on_host)
+        self._point["outputs"] = self._training.output_ranges()
 
     def rewind(
         self,
@@ -250,6 +251,7 @@ class Pruner(Attachment):
         tensors = self._holder.current()
         own = self._holder, self._slots(), self._optimizers
         _rewinding.restore(self._point, *own, schedulers, seed)
+        self._training.set_output_ranges((self._point or {}).get("outputs", {}))
         self._written(tensors)
 
     # Masks
@@ -375,7 +377,7 @@ class Pruner(Attachment):
                 "secateur: the rewind point has state that ZeRO spreads over the ranks, which "
                 "cannot be saved; set it before the first step"
             )
-        return {"rewind": self._point}
+        return {"rewind": self._point, "outputs": self._training.output_ranges()}
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """All of the pruner's state, as the bytes of a checkpoint with no model.
@@ -385,9 +387,8 @@ class Pruner(Attachment):
         whole = self._engine.gathered() if self._core.shards else self._engine
         data = bytearray(b"\0" if whole is None else _native.to_bytes(whole))
         state = {"checkpoint": torch.frombuffer(data, dtype=torch.uint8)}
-        return (
-            state if self._point is None else state | {"extras": _extras.encode(self._own_extras())}
-        )
+        extras = self._own_extras()
+        return state | {"extras": _extras.encode(extras)} if any(extras.values()) else state
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         """Continues from the state of a pruner with the same recipe and a model of the same shapes,
@@ -422,6 +423,7 @@ class Pruner(Attachment):
         self._holder.is_watching = is_live
         if is_live:
             self._training.install()
+            self._training.set_output_ranges(extras.get("outputs", {}))
             self._holder.follow(is_strict=False)
 
     def save(self, path: str | PathLike[str], optimizer: Optimizer | None = None) -> None:
@@ -432,7 +434,7 @@ class Pruner(Attachment):
         self._holder.current(True)
         self._holder.check()
         moved = {name: one.name for name, one in self._places().items() if one.name != name}
-        own = self._own_extras() | {"moved": moved, "outputs": self._training.output_ranges()}
+        own = self._own_extras() | {"moved": moved}
         _checkpoints.save(
             path, self._engine, self.model, optimizer, own, self._core.world is not None
         )
