@@ -206,14 +206,32 @@ def test_attention_and_computed_weights_freeze(tmp_path):
     assert error_of(runtime(x), layer(x)) < 0.002
 
 
-def test_a_checkpoint_keeps_the_ranges_of_outputs(tmp_path):
-    def build():
-        return nn.Sequential(nn.Conv3d(2, 4, 2), nn.Tanh())
+@pytest.mark.filterwarnings("error:secateur")
+@pytest.mark.parametrize("way", ["file", "state_dict", "rewinding"])
+def test_the_ranges_of_outputs_come_back(tmp_path, way):
+    model = nn.Sequential(nn.Conv3d(2, 4, 2), nn.Tanh())
+    other, x = copy.deepcopy(model), torch.randn(8, 2, 3, 3, 3)
+    pruner, later = calibrated(model, x), calibrated(other, x)
+    later.set_rewind_point()
+    with later.calibrating():
+        other(x * 9)
+    if way == "file":
+        pruner.save(tmp_path / "run")
+        secateur.Pruner.load(tmp_path / "run", other)
+    elif way == "state_dict":
+        torch.save(pruner.state_dict(), tmp_path / "run")
+        later.load_state_dict(torch.load(tmp_path / "run", weights_only=True))
+    else:
+        later.rewind()
+    assert_same(*(secateur.freeze(one, x)(x) for one in (other, model)))
 
-    model, loaded, x = build(), build(), torch.randn(8, 2, 3, 3, 3)
-    calibrated(model, x).save(tmp_path / "run")
-    secateur.Pruner.load(tmp_path / "run", loaded)
-    assert_same(*(secateur.freeze(one, x)(x) for one in (loaded, model)))
+
+def test_a_state_from_before_those_ranges_were_kept_loads():
+    model, x = nn.Sequential(nn.Conv1d(4, 8, 3), nn.Tanh()), torch.randn(8, 4, 9)
+    pruner = calibrated(model, x)
+    pruner.load_state_dict({"checkpoint": pruner.state_dict()["checkpoint"]})
+    with pytest.warns(UserWarning, match="1 convolutions"):
+        assert error_of(secateur.freeze(model, x)(x), model(x)) < 0.001
 
 
 def test_outputs_that_were_seen_under_other_weights_stay_floats():
