@@ -181,7 +181,8 @@ def test_padding_is_left_out(family):
     model, ids = FAMILIES[family]()
     real = torch.arange(24) < torch.randint(8, 25, (16, 1))
     alone, other = copy.deepcopy(model), copy.deepcopy(model)
-    rule = {"names": "*layer*.0.*", "kinds": "linear", "pattern": "2:4"}
+    # Where the solver chooses the mask, the mere order of the tokens can tip a near tie.
+    rule = {"names": "*layer*.0.*", "kinds": "linear", "pattern": "2:4", "by": "level"}
     reports = [
         compressed(one, batches, **rule).report
         for one, batches in [
@@ -193,7 +194,7 @@ def test_padding_is_left_out(family):
     assert_same(copy_of(model), copy_of(other))
     for name, one in reports[0].items():
         assert one.tokens == reports[2][name].tokens == real.sum() * (2 if "experts" in name else 1)
-        assert one.error == pytest.approx(reports[2][name].error, rel=0.03)
+        assert one.error == pytest.approx(reports[2][name].error, rel=0.002)
 
 
 def test_a_batch_is_a_tensor_a_tuple_or_keywords():
