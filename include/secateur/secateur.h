@@ -21,6 +21,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 #endif
 
+/* What a call that can fail returns. `secateur_message` gives the cause. */
 typedef enum secateur_status {
   SECATEUR_OK,
   SECATEUR_REFUSED, /* A bad argument, bad data, or a file that cannot be read. */
@@ -35,6 +36,7 @@ int secateur_version(void);
 /* Why this thread's latest failed call failed, in UTF-8. Valid until another of them fails. */
 const char* secateur_message(void);
 
+/* The values of a `dtype`. */
 enum { SECATEUR_FLOAT32, SECATEUR_FLOAT16, SECATEUR_BFLOAT16, SECATEUR_FLOAT64 };
 
 /* The caller's memory, at any alignment. */
@@ -49,6 +51,7 @@ typedef struct secateur_tensor {
 /* Threads and scratch. It serves one calling thread at a time. */
 typedef struct secateur_cpu secateur_cpu;
 
+/* For `secateur_cpu_create`. */
 typedef struct secateur_cpu_options {
   int32_t threads; /* The caller's included; 0 for the cores that the process may use. */
   /* The host's own pool, in place of the executor's. It must call task(work, i) once for each i in
@@ -57,14 +60,18 @@ typedef struct secateur_cpu_options {
   void* context;
 } secateur_cpu_options;
 
+/* Makes an executor. The options may be null. */
 secateur_status secateur_cpu_create(const secateur_cpu_options* options, secateur_cpu** made);
+/* Ends its threads. Masks, files and layers outlive it. */
 void secateur_cpu_free(secateur_cpu* cpu);
 
 /* One bit for each element of a tensor. */
 typedef struct secateur_mask secateur_mask;
 
+/* The values of a `criterion`. */
 enum { SECATEUR_LEVEL, SECATEUR_L1, SECATEUR_L2, SECATEUR_FPGM };
 
+/* How many weights go, and which. */
 typedef struct secateur_pruning {
   double sparsity;   /* The share to prune. */
   int32_t per_row;   /* Whether each row loses that share. */
@@ -73,17 +80,21 @@ typedef struct secateur_pruning {
   int32_t axis;      /* Of those channels. */
 } secateur_pruning;
 
+/* Chooses the weights to keep, and changes none. */
 secateur_status secateur_mask_create(secateur_cpu* cpu, const secateur_tensor* weights,
                                      const secateur_pruning* pruning, secateur_mask** made);
 /* Writes +0 to the pruned weights. */
 secateur_status secateur_mask_apply(secateur_cpu* cpu, const secateur_mask* mask,
                                     const secateur_tensor* weights);
+/* The number of elements whose bit is 1. */
 secateur_status secateur_mask_count_kept(secateur_cpu* cpu, const secateur_mask* mask,
                                          int64_t* kept);
 /* 1 keeps; in row-major order, lowest bit first. Valid until the mask is freed. */
 secateur_status secateur_mask_bits(const secateur_mask* mask, const uint8_t** bits, size_t* bytes);
+/* Frees it and its bits. */
 void secateur_mask_free(secateur_mask* mask);
 
+/* The values of a `format`. */
 enum {
   SECATEUR_INTEGERS,
   SECATEUR_FP8_E4M3,
@@ -113,6 +124,7 @@ secateur_status secateur_fake_quantize(secateur_cpu* cpu, const secateur_tensor*
 /* A packed or plain safetensors file, checked and mapped. Any thread may read it. */
 typedef struct secateur_file secateur_file;
 
+/* A damaged file is refused here, before any tensor is read. */
 secateur_status secateur_file_open(const char* path, secateur_file** opened);
 /* Its tensors are numbered in name order. A null file has none. */
 int64_t secateur_file_count(const secateur_file* file);
@@ -124,12 +136,14 @@ secateur_status secateur_file_describe(const secateur_file* file, const char* na
 /* `out` is as that describes it, with your data. Codes can go to any dtype. */
 secateur_status secateur_file_unpack(secateur_cpu* cpu, const secateur_file* file, const char* name,
                                      const secateur_tensor* out);
+/* Unmaps it. Layers that were made from it go on working. */
 void secateur_file_free(secateur_file* file);
 
 /* A linear layer, laid out for speed. It needs nothing that it was made from, and any number of
  * threads may run it at once, each with its own executor. */
 typedef struct secateur_layer secateur_layer;
 
+/* The values of a `kernel`. */
 enum {
   SECATEUR_AUTOMATIC,
   SECATEUR_DENSE,
@@ -139,12 +153,14 @@ enum {
   SECATEUR_INDEXED
 };
 
+/* How a layer is laid out. */
 typedef struct secateur_layer_options {
   int64_t batch;            /* The vectors that a call will usually have; 0 for 1. */
   int32_t int8_activations; /* Whether codes may multiply inputs that are rounded to int8. */
   int32_t kernel;
 } secateur_layer_options;
 
+/* A layer's outputs, inputs, size in memory and kernel. */
 typedef struct secateur_layer_info {
   int64_t rows;
   int64_t columns;
@@ -164,11 +180,13 @@ secateur_status secateur_layer_from_file(secateur_cpu* cpu, const secateur_file*
                                          const char* weights, const char* bias,
                                          const secateur_layer_options* options,
                                          secateur_layer** made);
+/* Fills `info`. */
 secateur_status secateur_layer_describe(const secateur_layer* layer, secateur_layer_info* info);
 /* `in` is [columns] or [batch, columns], and `out` [rows] or [batch, rows]. It allocates nothing
  * if the executor has made or run this layer for a batch at least as large. */
 secateur_status secateur_layer_run(secateur_cpu* cpu, const secateur_layer* layer,
                                    const secateur_tensor* in, const secateur_tensor* out);
+/* No thread may still be running it. */
 void secateur_layer_free(secateur_layer* layer);
 
 #ifdef __GNUC__

@@ -30,6 +30,7 @@ class Mask:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the array that it was made for."""
         return tuple(self._bits.shape)
 
     @property
@@ -38,9 +39,11 @@ class Mask:
         return self._bits.device
 
     def count_kept(self) -> int:
+        """The number of elements whose bit is 1."""
         return self._bits.count_kept()
 
     def count_pruned(self) -> int:
+        """The number of elements whose bit is 0."""
         return math.prod(self.shape) - self.count_kept()
 
     def apply(self, array: ArrayT) -> ArrayT:
@@ -56,6 +59,7 @@ class Mask:
         return out
 
     def numpy(self) -> NDArray[np.bool_]:
+        """A new array that is True where an element is kept."""
         return self.to_array(np.empty(self.shape, np.bool_))
 
     def __eq__(self, other: object) -> bool:

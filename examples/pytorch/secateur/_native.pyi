@@ -7,8 +7,11 @@ from ._reports import RoundReport
 
 has_cuda: bool
 
-class Error(ValueError): ...
-class NanError(Error): ...
+class Error(ValueError):
+    """Bad input. The message names the cause."""
+
+class NanError(Error):
+    """A score or a batch has a NaN or an infinity where it cannot be used."""
 
 class Kind(Enum):
     other = 0

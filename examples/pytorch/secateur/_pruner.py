@@ -96,10 +96,12 @@ class Pruner(Attachment):
 
     @property
     def recipe(self) -> dict[str, Any]:
+        """A copy of the recipe that it carries out, as JSON's values."""
         return dict(json.loads(self._engine.recipe()))
 
     @property
     def steps(self) -> int:
+        """Its place in the schedule."""
         return self._engine.steps()
 
     @property
@@ -114,6 +116,7 @@ class Pruner(Attachment):
 
     @property
     def has_rewind_point(self) -> bool:
+        """Whether `rewind` has a copy to return to."""
         return self._engine.rewind_state() is not None
 
     # Pruning
@@ -286,6 +289,7 @@ class Pruner(Attachment):
         self._engine.set_observing(on)
 
     def set_quantizing(self, on: bool) -> None:
+        """Whether forward passes round weights and inputs. Masks hold either way."""
         self._engine.set_quantizing(on)
 
     @contextlib.contextmanager

@@ -40,6 +40,7 @@ class ShrinkReport:
 
     @staticmethod
     def of(model: nn.Module) -> "ShrinkReport":
+        """The one that `shrink` left on the model. An error if it has not been shrunk."""
         if (report := vars(unwrap(model)).get(REPORT)) is None:
             raise Error("secateur: the model has not been shrunk")
         pairs = [(report[key][0], report[key][1]) for key in ("parameters", "multiply_adds")]

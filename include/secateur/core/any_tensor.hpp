@@ -45,6 +45,7 @@ inline std::string to_string(storage_type type) {
   return names[static_cast<std::size_t>(type)];
 }
 
+/// The same floating type, among all those that a tensor may store.
 constexpr storage_type storage_type_for(dtype type) { return static_cast<storage_type>(type); }
 
 /// That of a `floating` type, of bool or of an integer type. A `std::byte` is a uint8.

@@ -138,6 +138,7 @@ concept floating =
 /// A `floating` type as a run-time value.
 enum class dtype : std::uint8_t { float16, bfloat16, float32, float64 };
 
+/// The run-time value for a `floating` type.
 template <floating T>
 inline constexpr dtype dtype_of = std::same_as<const T, const half>       ? dtype::float16
                                   : std::same_as<const T, const bfloat16> ? dtype::bfloat16

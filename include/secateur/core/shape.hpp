@@ -9,6 +9,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// The most axes that a view may have.
 inline constexpr int max_rank = 8;
 
 namespace detail {

@@ -19,6 +19,7 @@ struct device {
   friend bool operator==(device, device) = default;
 };
 
+/// Where a view's memory is, as part of its type.
 template <class T>
 concept memory_space = std::same_as<T, host> || std::same_as<T, device>;
 

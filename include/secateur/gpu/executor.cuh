@@ -14,6 +14,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// Where a `gpu` executor gets its memory.
 struct gpu_options {
   /// Memory on the executor's GPU, which must outlive it and its work. Null means that it
   /// allocates its own.

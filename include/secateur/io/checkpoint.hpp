@@ -10,17 +10,20 @@
 
 namespace SECATEUR_NAMESPACE::io {
 
+/// For reading a checkpoint into new memory.
 struct load_options {
   io::placement placement = {};
   /// The caller's own criteria that the saved recipe names.
   criterion_table criteria = {};
 };
 
+/// For copying a checkpoint into the caller's tensors.
 struct restore_options {
   /// If set, the model and the checkpoint must have the same state for each of the model's tensors.
   bool optimizer_state = true;
 };
 
+/// For `checkpoint::resume`, which restores the caller's tensors and returns the pruner.
 struct resume_options {
   /// As in `restore_options`.
   bool optimizer_state = true;

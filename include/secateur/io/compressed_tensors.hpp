@@ -35,6 +35,7 @@ namespace SECATEUR_NAMESPACE::io {
   return detail::json_text(detail::config_entry(detail::config_groups(schemes), ignored), 2);
 }
 
+/// For `compressed_tensors_writer`.
 struct compressed_tensors_options {
   /// Writes a family too that transformers is not known to load with packed weights.
   bool unverified = false;

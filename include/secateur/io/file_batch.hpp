@@ -28,6 +28,7 @@ namespace SECATEUR_NAMESPACE::io {
 /// snapshot in place cannot damage the files that it links to.
 class file_batch {
  public:
+  /// One new file of the batch. Its target does not change until `commit`.
   class file {
    public:
     void write(std::uint64_t offset, std::span<const std::byte> bytes) {

@@ -15,6 +15,7 @@ inline constexpr std::size_t max_header_bytes = 100'000'000;
 inline constexpr std::size_t max_tensors = 1'000'000;
 /// Likewise.
 inline constexpr std::size_t max_metadata_entries = 1'000'000;
+/// The files of one model.
 inline constexpr std::size_t max_shards = 10'000;
 /// Of a tensor in a file. One that is computed with has at most `max_rank` axes.
 inline constexpr std::size_t max_stored_rank = 32;
@@ -24,7 +25,9 @@ inline constexpr std::size_t max_name_bytes = 65'536;
 inline constexpr std::size_t max_json_depth = 16;
 /// In a recipe, or in one metadata entry of a checkpoint.
 inline constexpr std::size_t max_json_values = 4'000'000;
+/// Of a recipe's JSON.
 inline constexpr std::size_t max_recipe_bytes = std::size_t{16} << 20U;
+/// Of the tensors in a GGUF file, in bytes.
 inline constexpr std::size_t max_gguf_alignment = std::size_t{2} << 20U;
 
 }  // namespace SECATEUR_NAMESPACE::io

@@ -20,6 +20,7 @@
 namespace SECATEUR_NAMESPACE {
 namespace io {
 
+/// For `model_writer`.
 struct model_writer_options {
   /// Allows `replace` and `pack`, and takes a packed source by the tensors that it unpacks to. New
   /// bytes then wait on the target's disk until `finish` lays the files out anew.

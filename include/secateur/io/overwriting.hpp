@@ -15,6 +15,7 @@
 
 namespace SECATEUR_NAMESPACE::io {
 
+/// What `make_way` lets a writer replace.
 struct overwrite_options {
   /// Lets anything go but the source's own files.
   bool force = false;

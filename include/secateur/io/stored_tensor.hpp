@@ -51,6 +51,7 @@ using metadata = std::map<std::string, std::string>;
 /// for every element.
 enum class stored_form : std::uint8_t { dense, bitmask, two_of_four, csr, codes };
 
+/// The form's name, such as "bitmask" or "2:4".
 inline std::string to_string(stored_form form) {
   constexpr const char* names[] = {"dense", "bitmask", "2:4", "csr", "codes"};
   return names[static_cast<std::size_t>(form)];

@@ -16,6 +16,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// For `pack_bitmask`, `pack_two_of_four` and `pack_csr`.
 struct pack_options {
   /// Stores each -0, so that unpacking gives every bit back. Otherwise -0, which pruning by
   /// multiplication leaves, counts as pruned and comes back as +0. A `masked` input ignores this.

@@ -25,6 +25,7 @@ inline std::string to_string(product_kernel kernel) {
   return names[static_cast<std::size_t>(kernel)];
 }
 
+/// For `prepare`.
 struct prepare_options {
   /// One number for each row. It is copied.
   std::optional<any_view<host>> bias = {};

@@ -35,6 +35,7 @@ struct int_grid {
   friend bool operator==(const int_grid&, const int_grid&) = default;
 };
 
+/// The small floats of a `float_grid`, each with its kind of scale.
 enum class float_format : std::uint8_t {
   fp8_e4m3,    ///< Up to 448.
   fp8_e5m2,    ///< Up to 57344.

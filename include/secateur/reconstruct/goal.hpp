@@ -37,6 +37,7 @@ struct layer_goal {
   std::optional<any_view<Space>> residual = {};
 };
 
+/// How a `layer_solver` adjusts the weights that remain.
 enum class correction : std::uint8_t {
   best,   ///< `admm` if anything is pruned, else `sweep`.
   sweep,  ///< GPTQ, SparseGPT, or both at once.

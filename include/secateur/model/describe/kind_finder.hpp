@@ -18,6 +18,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// What `guess_kinds` takes a tensor to be.
 struct kind_guess {
   layer_kind kind = layer_kind::other;
   /// Set if nothing tells `kind` from this one, which has its inputs and outputs the other way.

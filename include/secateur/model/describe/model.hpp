@@ -43,6 +43,7 @@ inline shape whole_shape(const shape& own, const shard& part) {
 
 }  // namespace detail
 
+/// What a model knows of a tensor, beside its name and its values.
 struct tensor_options {
   layer_kind kind = layer_kind::other;
   /// Of a convolution.
@@ -64,6 +65,7 @@ struct tensor_options {
   std::optional<layer_axes> axes = {};
 };
 
+/// One tensor of a model. It owns no values.
 struct model_tensor : tensor_options {
   std::string name;
   any_tensor values;

@@ -35,8 +35,10 @@ using any_budget = std::variant<std::monostate, sparsity, prune_count, per_row, 
 /// What a share is a share of.
 enum class counting : std::uint8_t { units, weights };
 
+/// The ways to choose a range that a recipe can name.
 using any_observer_policy = std::variant<min_max, moving_average, percentile, mse, entropy>;
 
+/// How a rule rounds a weight or a layer's inputs: to which levels, and with which scales.
 struct quantization {
   any_grid grid = {};
   /// By default a weight has a scale for each output channel (each entry, in an embedding), or for

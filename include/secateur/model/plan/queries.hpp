@@ -26,6 +26,7 @@ namespace SECATEUR_NAMESPACE {
          (given.quantize && (given.quantize->per.index() == 0 || follows(given.quantize->per)));
 }
 
+/// What `match_rules` finds for one tensor.
 struct rule_match {
   std::size_t rule = 0;         ///< The position of the rule that wins.
   bool prunes_outputs = false;  ///< Whether it takes whole outputs, which `shrink` could remove.

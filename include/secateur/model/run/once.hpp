@@ -9,6 +9,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// What `params_for` should know of a weight.
 struct params_options {
   /// It says where the outputs and inputs are, which the quantization's `per` goes by.
   layer_kind kind = layer_kind::other;

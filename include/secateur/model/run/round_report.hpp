@@ -22,6 +22,7 @@ struct budget_report {
   std::int64_t reached = 0;
 };
 
+/// What a pruner's round, or its regrowth, did.
 struct round_report {
   std::int64_t step = 0;
   std::vector<budget_report> budgets = {};

@@ -22,6 +22,7 @@ struct round_callbacks {
   std::function<double(const round_report&)> evaluate = {};
 };
 
+/// For `run_rounds`.
 struct round_options {
   /// Rewinds after pruning, as a lottery does.
   bool rewind = false;
@@ -35,6 +36,7 @@ struct round_state {
   secateur::pruner pruner;
 };
 
+/// One round of `run_rounds`, after its fine-tuning.
 struct round_result {
   round_report report;
   /// NaN with no `evaluate`.
@@ -42,6 +44,7 @@ struct round_result {
   std::optional<round_state> state = {};
 };
 
+/// All the rounds of `run_rounds`, in order.
 struct run_result {
   std::vector<round_result> rounds = {};
   /// The position of the round with the highest score, the later of equals.

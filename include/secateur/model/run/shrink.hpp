@@ -15,6 +15,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// A model without its pruned channels. It owns its tensors.
 struct shrunk_model {
   /// Every tensor, smaller or not, with its optimizer state and its new `groups`.
   snapshot tensors;

@@ -10,6 +10,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// For a `snapshot`, or a pruner's rewind point.
 struct snapshot_options {
   /// Keeps the copy on the host, to spare a GPU's memory. Otherwise each part is beside its tensor.
   bool on_host = false;

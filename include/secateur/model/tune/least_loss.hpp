@@ -19,6 +19,7 @@ struct layer_option {
   double loss = 0;
 };
 
+/// What `least_loss` chose, with the sums of those options' costs and losses.
 struct option_choice {
   /// For each layer, the position of its option.
   std::vector<std::size_t> options = {};

@@ -15,6 +15,7 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// For `outliers_of`.
 struct outlier_options {
   /// An outlier's Wanda score is more than this many times the mean.
   double multiple = 5;

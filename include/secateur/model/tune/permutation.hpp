@@ -18,12 +18,14 @@
 
 namespace SECATEUR_NAMESPACE {
 
+/// For the search of `permutation_for`.
 struct permutation_options {
   /// Each takes about 128 comparisons for every group of M scores.
   int passes = 64;
   std::uint64_t seed = 0;
 };
 
+/// What `permutation_for` found.
 struct channel_order {
   /// Position i takes the channel `order[i]`.
   std::vector<std::int64_t> order = {};
