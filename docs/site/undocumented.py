@@ -35,7 +35,9 @@ def main() -> None:
             described.add(name)
     if not described:
         sys.exit(f"{sys.argv[1]} has no declarations")
-    if blank := [f"{at}: {name} has no comment" for name, at in places.items() if name not in described]:
+    if blank := [
+        f"{at}: {name} has no comment" for name, at in places.items() if name not in described
+    ]:
         sys.exit("\n".join(sorted(blank)))
 
 

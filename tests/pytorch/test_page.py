@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from nets import assert_same, conv_net, keep_of, language_model, loss_on, pictures
-from pages import DOCS, code_of
+from pages import DOCS, EXAMPLE, agrees, code_of
 from torch import nn
 from torch.nn.utils import prune
 
@@ -17,13 +17,25 @@ import secateur
 
 @pytest.fixture(scope="module")
 def page():
-    how_to = "pytorch", "accelerate", "compress", "budgets", "sparse-training", "migrating"
-    return code_of("formats", *how_to)
+    return code_of("formats", "pytorch", "accelerate", "budgets", "migrating")
 
 
-def test_the_concepts_example(capsys):
-    code_of("concepts")
-    assert f"```text\n{capsys.readouterr().out}```" in (DOCS / "concepts.md").read_text()
+@pytest.mark.parametrize(
+    ("code", "shown"),
+    [
+        pytest.param(code, shown, id=path.stem)
+        for path in sorted(DOCS.glob("*.md"))
+        for language, code, shown in EXAMPLE.findall(path.read_text())
+        if language == "python"
+    ],
+)
+def test_an_example_prints_what_its_page_shows(code, shown, tmp_path, monkeypatch, capsys):
+    if "export_onnx" in code:
+        pytest.importorskip("torch.onnx.ops")
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    printed = capsys.readouterr().out
+    assert agrees(printed, shown), printed
 
 
 def test_a_mask_is_read_by_the_format_alone(page, tmp_path):
@@ -49,37 +61,22 @@ def test_the_wanda_example(page):
     assert ((model[6].weight == 0).sum(1) == 256).all()
 
 
-def test_the_compression_example(page):
-    model = language_model()
-    codes = page["compress_language_model"](model, torch.randint(40, (8, 16))).convert()
-    assert len(codes) == 8
-    assert ((model.model.layers[0].mlp.up_proj.weight == 0).view(-1, 4).sum(1) >= 2).all()
-
-
-def test_the_examples_of_acceleration(page, tmp_path, capsys):
+def test_the_example_that_loads_a_small_model(page, tmp_path):
     model, tokens = language_model().eval(), torch.arange(8)[None]
-    page["accelerate_in_int4"](model, tmp_path / "small")
-    assert "model.layers.0.self_attn.q_proj 4-bit codes\n" in capsys.readouterr().out
+    secateur.Pruner(model, {"rules": [{"kinds": "linear", "quantize": {"bits": 4}}]})
+    secateur.accelerate(model)
+    secateur.save_accelerated(model, tmp_path / "small")
     loaded = page["load_small_model"](model.config, tmp_path / "small")
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 
 
-def test_the_examples_of_budgets(page, tmp_path):
+def test_the_examples_of_budgets(page):
     batches = [pictures(0)[0]]
     for name, share in (("prune_by_owl", 0.6), ("permute_and_prune", 0.5)):
         model = conv_net()
         page[name](model, batches)
         weights = torch.cat([model[n].weight.flatten() for n in (6, 8)])
         assert (weights == 0).float().mean() == pytest.approx(share, abs=0.001)
-    recipe = page["fit_into_a_fifth"](conv_net(), batches, tmp_path / "losses.svg")
-    assert any("quantize" in rule for rule in recipe["rules"])
-
-
-def test_the_sparse_training_example(page, capsys):
-    model = conv_net()
-    losses = (loss_on(model, step) for step in range(100))
-    page["train_sparse"](model, torch.optim.SGD(model.parameters(), 0.01), losses, 400)
-    assert re.fullmatch(r"step 100: [1-9]\d* weights regrew\n", capsys.readouterr().out)
 
 
 def test_the_lora_example(page):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pages import code_of
 from shrinking import HALF, Net, conv, halved, shrink_and_compare, size, trained, zero
 from torch import nn
 from torch.nn import functional
@@ -113,20 +114,24 @@ def test_random_zeros_shrink_exactly(seed):
         assert not model.eval()(x).diff(dim=0).any()
 
 
-def test_the_page_halves_resnet_18(device, capsys):
-    names = {"secateur": secateur}
+def test_resnet_18_is_halved(device):
+    names = {}
     exec((ROOT / "bench" / "resnet.py").read_text(), names)
-    page = (ROOT / "docs" / "shrinking.md").read_text()
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     model = names["resnet18"]().eval().to(device, memory_format=torch.channels_last)
     widths = [one.out_channels for one in model.modules() if isinstance(one, nn.Conv2d)]
-    x, outputs = torch.randn(2, 3, 32, 32, device=device), []
-    names["halve"](model, lambda masked: outputs.append(masked(x)))
-    torch.testing.assert_close(model(x), outputs[0])
-    assert f"```text\n{capsys.readouterr().out}```" in page
+    x = torch.randn(2, 3, 32, 32, device=device)
+    masked = halved(model, recipe={"rules": [HALF["rules"][0] | {"kinds": "convolution"}]})(x)
+    torch.testing.assert_close(secateur.shrink(model)(x), masked)
+    report = secateur.ShrinkReport.of(model)
+    assert report.parameters == (11_689_512, 3_055_880)
+    assert report.multiply_adds == (297_115_648, 79_351_808)
     convolutions = [one for one in model.modules() if isinstance(one, nn.Conv2d)]
     assert [2 * one.out_channels for one in convolutions] == widths
     assert convolutions[1].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_the_pages_other_examples():
+    names = code_of("shrinking")
 
     def small():
         layers = nn.Linear(4, 10), nn.LayerNorm(10), nn.Linear(10, 20), nn.Linear(20, 2)

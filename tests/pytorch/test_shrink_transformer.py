@@ -170,11 +170,8 @@ def test_a_cut_that_the_config_cannot_express_is_named_and_reloads(
     assert_same(logits(secateur.load_shrunk(fresh, tmp_path), batch), logits(model, batch))
 
 
-def test_the_examples_of_the_manual(tmp_path, capsys):
+def test_the_example_that_loads_a_classifier(tmp_path):
     page, batch = code_of("transformers"), batch_for("Llama")
-    page["shrink_language_model"](transformer("Llama"), batch["input_ids"], tmp_path / "llama")
-    assert "parameters: " in capsys.readouterr().out
-    assert transformers.AutoConfig.from_pretrained(tmp_path / "llama").intermediate_size == 36
     model = transformer("Bert", num_hidden_layers=1)
     model.save_pretrained(tmp_path / "bert")
     assert_same(logits(page["load_classifier"](tmp_path / "bert"), batch), logits(model, batch))

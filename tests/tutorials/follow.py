@@ -1,8 +1,11 @@
-"""Follows a tutorial in an empty folder, as its reader would, from its first numbered step.
+"""Follows a page of the manual in an empty folder, as its reader would.
 
-A block of `sh` is run. A block of `text` is what the one before it prints: the words and whole
-numbers must be the same, and other numbers within a tenth, apart from times. Any other block is
-saved under the last name that the text before it says to save it as.
+A block of `text` is what the block before it prints: the words and whole numbers must be the same,
+and other numbers within a tenth, apart from times.
+
+A tutorial is followed from its first numbered step. A block of `sh` is run, and any other is saved
+under the last name that the text before it says to save it as. Of any other page, the examples are
+run that have their output right after them; tests/pytorch/test_page.py runs those in Python.
 """
 
 import argparse
@@ -14,6 +17,10 @@ import time
 from pathlib import Path
 
 BLOCK = re.compile(r"(.*?)^```(\w+)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+EXAMPLE = re.compile(
+    r"^```([\w+]+)\n((?:(?!```).*\n)*)```\n\n```text\n((?:(?!```).*\n)*)```$", re.M
+)
+BUILD = "c++ -std=c++20 -DSECATEUR_COMPILED main.cpp $(pkg-config --cflags --libs secateur)"
 NUMBER = re.compile(r"\d+\.\d+|\d+(?= KB)")
 #: What depends on the machine, or on the last bits of a language model.
 VARYING = re.compile(
@@ -30,11 +37,27 @@ def agrees(printed, shown):
     return all(abs(got - wanted) <= wanted / 10 for got, wanted in zip(*numbers, strict=True))
 
 
+def blocks_of(page):
+    """Each block's language and code, after the text that leads to it."""
+    text = page.read_text(encoding="utf-8")
+    if page.parent.name == "tutorials":
+        yield from BLOCK.findall(text.partition("\n## 1. ")[2])
+        return
+    for language, code, shown in EXAMPLE.findall(text):
+        if language == "python":
+            continue
+        if language == "sh":
+            yield "", "sh", code
+        else:
+            yield "Save it as `main.cpp`", language, code
+            yield "", "sh", f"{BUILD}{' -llapacke -lopenblas' * ('cblas' in code)} && ./a.out\n"
+        yield "", "text", shown
+
+
 def follow(page, folder):
     """Returns how many outputs differ from those that the page shows."""
-    steps = page.read_text(encoding="utf-8").partition("\n## 1. ")[2]
     printed, compared, wrong = "", 0, 0
-    for prose, language, code in BLOCK.findall(steps):
+    for prose, language, code in blocks_of(page):
         if language == "sh":
             start = time.perf_counter()
             done = subprocess.run(["bash", "-euc", code], cwd=folder, stdout=subprocess.PIPE)
