@@ -33,7 +33,9 @@ struct cells_in_lanes {
 
   template <int Lanes>
   SECATEUR_INLINE SECATEUR_HD void run(std::int64_t row, std::int64_t first) const {
-    if (first + Lanes <= columns) {
+    if constexpr (Lanes == 1) {  // nvcc 12.4 never finishes compiling the unreachable loop below
+      cell(row, first);
+    } else if (first + Lanes <= columns) {
       SECATEUR_INDEPENDENT
       for (int l = 0; l < Lanes; ++l) {
         cell(row, first + l);
