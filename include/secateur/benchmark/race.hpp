@@ -15,6 +15,7 @@
 
 namespace SECATEUR_NAMESPACE::bench {
 
+/// A call that a race makes, as often as it needs.
 using work = std::function<void()>;
 
 /// Something to time. `run` must have finished its work when it returns.
