@@ -1,7 +1,9 @@
 find_package(doctest REQUIRED)
 
+option(SECATEUR_TEST_SIMDE "Build the kernels of x86-64 on SIMDe, without their instructions" OFF)
+
 # Kernels and oracles are optimised in any build; the rest builds faster without.
-set(long_running $<IF:$<CONFIG:Debug>,-O1,-O2>)
+set(long_running $<IF:$<OR:$<CONFIG:Debug>,$<BOOL:${SECATEUR_TEST_SIMDE}>>,-O1,-O2>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_FLAGS_DEBUG MATCHES -fsanitize)
   # These checks are slow to compile and to run, and ASan reports most of what they would.
   list(APPEND long_running -fno-sanitize=null,object-size,vptr -fno-unroll-loops)
@@ -51,6 +53,9 @@ find_cases(conformance_cases conformance/*.cpp EXCEPT ${oracles})
 add_suite(conformance ${conformance_cases} ${oracles} SLOW "large tensors*")
 set_source_files_properties(${oracles} PROPERTIES COMPILE_OPTIONS "${long_running}")
 add_suite(prepared prepared/layers.cpp)
+if(SECATEUR_TEST_SIMDE)
+  add_subdirectory(simde)
+endif()
 find_cases(unit_cases unit/*.cpp)
 add_suite(unit ${unit_cases})
 
