@@ -114,7 +114,7 @@ need_python() {
     python3 -c 'import ensurepip' 2>/dev/null || need python3-venv /no/ensurepip
     python3 -m venv "$prefix"
   fi
-  "$python" -m pip install -q --root-user-action=ignore -r "$root/.ci/requirements.txt"
+  "$python" -m pip install -q --root-user-action=ignore --no-compile -r "$root/.ci/requirements.txt"
   cp "$root/.ci/requirements.txt" "$prefix"
 }
 
