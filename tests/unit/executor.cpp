@@ -1,9 +1,13 @@
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <memory_resource>
+#include <mutex>
 #include <new>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -90,6 +94,45 @@ TEST_CASE("a lent pool does the work, and gives the mask that our threads give")
   const sec::level by{sec::tensor_view{values.data(), {values.size()}}};
   CHECK(sec::allocate(lent, by, sec::sparsity{0.7}) == sec::allocate(own, by, sec::sparsity{0.7}));
   CHECK(tasks >= 4);
+}
+
+TEST_CASE("every item is done once, by helpers that are awake, asleep or falling asleep") {
+  sec::cpu ex{{.threads = 4}};
+  random source(2);
+  for (int call = 0; call < 400; ++call) {
+    std::this_thread::sleep_for(std::chrono::microseconds(source.pick({0, 0, 250, 600})));
+    std::vector<std::atomic<int>> done(source.between(0, 300));
+    const sec::detail::work_split work(ex, std::ssize(done), 64 << source.between(0, 12));
+    std::atomic<bool> is_in_range = true;
+    sec::detail::parallel_for(ex, work, [&](int worker, std::int64_t first, std::int64_t last) {
+      if (worker >= work.workers || first >= last) {
+        is_in_range = false;
+      }
+      std::for_each(done.begin() + first, done.begin() + last, [](auto& times) { ++times; });
+    });
+    REQUIRE(is_in_range);
+    REQUIRE(std::count(done.begin(), done.end(), 1) == std::ssize(done));
+  }
+}
+
+TEST_CASE("long work wakes every helper, though it has few elements") {
+  sec::cpu ex{{.threads = 3}};
+  for (int call = 0; call < 3; ++call) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    std::mutex guard;
+    std::set<std::thread::id> threads;
+    sec::detail::parallel_for(ex, {ex, 1000, 1000}, [&](int, std::int64_t first, std::int64_t) {
+      // All but the first range wait for the other threads, for a minute at most.
+      for (int i = 0; i < (first == 0 ? 1 : 60'000); ++i) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        const std::lock_guard lock(guard);
+        if (threads.insert(std::this_thread::get_id()); threads.size() == 3) {
+          break;
+        }
+      }
+    });
+    REQUIRE(threads.size() == 3);
+  }
 }
 
 TEST_CASE("warm calls into the caller's outputs allocate nothing") {

@@ -21,12 +21,11 @@ class even_runs {
   template <class Body>
   void for_each(const Body& body) const {
     const std::int64_t each = ceil_div(items_, count_);
-    parallel_for(ex_, {ex_, count_, tuning_of(ex_).task_elements},
-                 [&](int, std::int64_t run, std::int64_t end) {
-                   for (; run < end; ++run) {
-                     body(run, std::min(items_, run * each), std::min(items_, (run + 1) * each));
-                   }
-                 });
+    parallel_for(ex_, {ex_, count_, 2 * each}, [&](int, std::int64_t run, std::int64_t end) {
+      for (; run < end; ++run) {
+        body(run, std::min(items_, run * each), std::min(items_, (run + 1) * each));
+      }
+    });
   }
 
  private:

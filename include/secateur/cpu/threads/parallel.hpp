@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <exception>
 #include <limits>
@@ -50,11 +51,13 @@ struct work_split {
   work_split(cpu& ex, std::int64_t item_count, std::int64_t item_elements)
       : items(item_count),
         grain(ceil_div(tuning_of(ex).task_elements, std::max<std::int64_t>(item_elements, 1))),
-        workers(static_cast<int>(std::clamp<std::int64_t>(items / grain, 1, ex.threads()))) {}
+        workers(static_cast<int>(std::clamp<std::int64_t>(items / grain, 1, ex.threads()))),
+        is_fine(item_elements <= 4 * tuning_of(ex).task_elements) {}
 
   std::int64_t items;
   std::int64_t grain;
   int workers;
+  bool is_fine;  ///< Whether one thread may do an item while the others wait.
 };
 
 using range_function = void (*)(const void* body, int worker, std::int64_t first,
@@ -76,13 +79,43 @@ inline void run_on_lent_pool(cpu_state& state, int count, cpu_task task) {
 #endif
 }
 
-/// Not inlined, or the compiler would build each body a second time for one worker.
-[[gnu::noinline]] inline void run_ranges(cpu& ex, const work_split& work, const void* body,
-                                         range_function call) {
-  if (work.workers == 1) {
-    return work.items > 0 ? call(body, 0, 0, work.items) : void();
+/// Small work may not repay other threads, and an element costs a hundred times more in one kernel
+/// than in another. So the caller times the first items. Returns their number, and lowers `work`
+/// to the workers that the rest is worth.
+inline std::int64_t try_alone(cpu_state& state, work_split& work, const void* body,
+                              range_function call) {
+  const int ready = state.options.pool ? work.workers : state.pool.awake() + 1;
+  const bool is_small = ready < work.workers ? work.items < 256 * work.grain
+                                             : work.items < 8 * work.grain && work.items >= 8;
+  if (!is_small || !work.is_fine || work.items == 0) {
+    return 0;
   }
-  std::atomic<std::int64_t> next = 0;
+  const std::int64_t tried = std::min(work.items, ceil_div(work.grain, 4) + work.items / 64);
+  const auto start = thread_pool::clock::now();
+  call(body, 0, 0, tried);
+  const auto now = thread_pool::clock::now();
+  const auto rest = (now - start) * (work.items - tried) / tried;
+  // As shipped this is 4 microseconds. A helper that is awake costs the caller about 1, and one
+  // that sleeps costs 20 and comes 100 late.
+  const std::chrono::nanoseconds worth_sharing(state.tuning.task_elements / 8);
+  if (rest < worth_sharing) {
+    work.workers = 1;
+  } else if (ready < work.workers && !state.pool.repays_waking(now, rest, 64 * worth_sharing)) {
+    work.workers = ready;
+  }
+  work.grain = std::clamp<std::int64_t>((work.items - tried) / work.workers, 1, work.grain);
+  return tried;
+}
+
+/// Not inlined, or the compiler would build each body a second time for one worker.
+[[gnu::noinline]] inline void run_ranges(cpu& ex, work_split work, const void* body,
+                                         range_function call) {
+  cpu_state& state = cpu_access::state(ex);
+  const std::int64_t tried = work.workers > 1 ? try_alone(state, work, body, call) : 0;
+  if (work.workers == 1) {
+    return work.items > tried ? call(body, 0, tried, work.items) : void();
+  }
+  std::atomic<std::int64_t> next = tried;
   // Long ranges first, as each start breaks a prefetch stream; short ones even out the finish.
   const auto take_ranges = [&](int worker) {
     for (std::int64_t first = next; first < work.items;) {
@@ -110,7 +143,6 @@ inline void run_on_lent_pool(cpu_state& state, int count, cpu_task task) {
 #else
   const auto& task = take_ranges;
 #endif
-  cpu_state& state = cpu_access::state(ex);
   if (state.options.pool) {
     run_on_lent_pool(state, work.workers, cpu_task(&task));
   } else {
