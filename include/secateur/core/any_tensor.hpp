@@ -129,11 +129,7 @@ class any_tensor : public detail::layout {
     if (type_ > storage_type::float64) {
       detail::fail("the data is ", type_, ", not float16, bfloat16, float32 or float64");
     }
-    const auto type = static_cast<dtype>(type_);
-    return detail::listener_access::with(
-        writable_ ? any_view<Space>(space, checked_data(), type, shape(), strides())
-                  : any_view<Space>(space, data_, type, shape(), strides()),
-        on_write_);
+    return {*this, data_, static_cast<dtype>(type_), writable_, space, on_write_};
   }
 
   /// The typed view, also of bool or integers. An error if the tensor is elsewhere, or if T is

@@ -9,6 +9,8 @@
 
 namespace SECATEUR_NAMESPACE {
 
+class any_tensor;
+
 /// A view whose element type and constness are run-time values, so that one range can mix them.
 /// A view made from a const pointer is read-only. Host data may have any alignment.
 template <memory_space Space = host>
@@ -95,6 +97,17 @@ class any_view : public detail::layout {
 
  private:
   friend struct detail::listener_access;
+  friend class any_tensor;
+
+  /// From parts that have been checked.
+  any_view(const layout& places, const std::byte* data, secateur::dtype type, bool writable,
+           Space space, detail::write_listener on_write)
+      : layout(places),
+        data_(data),
+        dtype_(type),
+        writable_(writable),
+        space_(space),
+        on_write_(on_write) {}
 
   [[nodiscard]] std::byte* checked_data() const {
     if (!writable_) {

@@ -13,23 +13,25 @@
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 
-/// The views in one place that the masks are to be applied to.
+/// The views in one place that the masks are to be applied to. The model must outlive it.
 template <class Executor, class Space = space_of<Executor>>
 class masking {
  public:
   masking(Executor& ex, const plan& planned, const model& tensors, const place_walk& walk,
           bool only_gradients)
       : ex_(ex) {
+    jobs_.reserve(planned.tensors.size());
     for (std::size_t t = 0; t < planned.tensors.size(); ++t) {
       if (planned.tensors[t].pruned_in && walk.holds(t)) {
         add_parts(counterpart(planned, tensors, t), planned.tensors[t].owner, only_gradients);
       }
     }
     // Shared weights bring their views more than once.
-    std::sort(jobs_.begin(), jobs_.end(), [](const job& a, const job& b) {
-      return std::less{}(a.values.data(), b.values.data());
-    });
-    const auto same = [](const job& a, const job& b) { return is_same_view(a.values, b.values); };
+    std::sort(jobs_.begin(), jobs_.end(),
+              [](const job& a, const job& b) { return std::less{}(a.data, b.data); });
+    const auto same = [](const job& a, const job& b) {
+      return a.data == b.data && is_same_view(*a.part, *b.part);
+    };
     jobs_.erase(std::unique(jobs_.begin(), jobs_.end(), same), jobs_.end());
     if constexpr (std::is_same_v<Space, host>) {
       // `run` follows changes that cannot be undone, so the scratch for its table must be there.
@@ -39,14 +41,15 @@ class masking {
 
   void run(const tensor_states<Space>& states) const {
     backend<Executor>::apply_all(ex_, std::ssize(jobs_), [&](std::int64_t i) {
-      return masked_input<Space>{jobs_[i].values,
+      return masked_input<Space>{jobs_[i].part->view(ex_.space()),
                                  states[jobs_[i].owner].bits.value().view().data()};
     });
   }
 
  private:
   struct job {
-    any_view<Space> values;
+    const std::byte* data;
+    const any_tensor* part;
     std::size_t owner;
   };
 
@@ -55,8 +58,9 @@ class masking {
       about([&] { return what + named(tensor.name); },
             [&] {
               require_same_shape("it", part.shape(), "the mask", tensor.values.shape());
-              jobs_.push_back({as_output(part.view(ex_.space())), owner});
-              backend<Executor>::require_reachable(ex_, jobs_.back().values);
+              backend<Executor>::require_reachable(ex_, part.view(ex_.space()));
+              jobs_.push_back({part.writable_data(), &part, owner});
+              require_distinct_elements(part);
             });
     };
     if (tensor.gradient && (only_gradients || tensor.gradient->is_writable())) {
