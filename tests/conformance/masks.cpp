@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <set>
 
@@ -124,6 +125,89 @@ TEST_CASE("apply writes +0 over anything, copies the rest, and touches no gap") 
     random source(350 + i);
     const must_launch hot({"hot_apply<" + std::to_string(sec::size_of(dense_dtype(i))) + ">"});
     check_apply(executors()[i % 2].ex, source, dense_extents(source), dense_dtype(i), true);
+  }
+}
+
+/// From one layout to another, to its own, and in place.
+void check_layouts(random& source, const extents& shape, arrangement order) {
+  const sec::dtype type = any_dtype(source);
+  const std::vector<double> values = draw(source, distribution::gaussian, shape, type);
+  const tensor plain(values, shape, type);
+  const tensor turned(values, shape, type, order, source);
+  tensor masked_plain = plain;
+  tensor masked_turned = turned;
+  tensor blank = turned;
+  shared_vector<std::uint8_t> bytes((values.size() + 7) / 8);
+  for (std::int64_t i = 0; i < plain.size(); ++i) {
+    blank.set(i, 7);
+    if (source.chance(0.5)) {
+      bytes[i / 8] |= 1U << i % 8;
+    } else {
+      masked_plain.set(i, 0);
+      masked_turned.set(i, 0);
+    }
+  }
+  const sec::mask_view<space> bits{bytes.data(), bytes.size(), shape};
+  for (named_executor& one : executors()) {
+    INFO(to_string(bits.shape()), " with strides ", to_string(turned.view().strides()), " of ",
+         to_string(type), " on ", one.name);
+    const auto check = [&](const tensor* in, tensor out, const tensor& expected) {
+      sec::apply(one.ex, bits, in != nullptr ? in->view() : out.view(), out.view());
+      one.ex.wait();
+      CHECK(std::memcmp(out.storage().data(), expected.storage().data(), out.storage().size()) ==
+            0);
+    };
+    check(&turned, plain, masked_plain);
+    check(&plain, blank, masked_turned);
+    check(&turned, blank, masked_turned);
+    check(nullptr, turned, masked_turned);
+  }
+}
+
+TEST_CASE("apply follows convolutions and matrices whose axes are in another order") {
+  const extents shapes[] = {{5, 64, 3, 3},   {13, 96, 3, 3}, {150, 8, 3, 3},   {9, 75, 3, 3},
+                            {2, 1100, 3, 3}, {4, 300, 2, 2}, {20, 128, 3},     {9, 130, 4, 4},
+                            {5, 33, 13},     {70, 3, 7, 7},  {3, 64, 5, 5},    {7, 3, 17, 17},
+                            {2, 24, 20, 20}, {40, 1, 3, 3},  {3, 17, 3, 3, 3}, {1100, 70},
+                            {70, 530},       {6, 70, 80}};
+  random source(380);
+  for (const extents& shape : shapes) {
+    check_layouts(source, shape, arrangement::channels_last);
+    check_layouts(source, shape, arrangement::scrambled);
+  }
+}
+
+TEST_CASE("a channel's fate reaches all its elements, in masks of many words") {
+  const extents shapes[] = {{20, 4099}, {250, 37, 3, 3}, {1100, 64}, {4, 20, 1001}, {6, 16411}};
+  random source(390);
+  for (const extents& shape : shapes) {
+    for (const int axis : {0, 1}) {
+      const unit_map units(shape, {.axis = axis});
+      const flags chosen = any_flags(source, units.count());
+      std::vector<double> values;
+      flags expected;
+      flags before;
+      flags tightened;
+      for (const std::int64_t unit : units.unit_of) {
+        values.push_back(chosen[unit] ? 1 : 0);
+        expected.push_back(chosen[unit]);
+        // The second half is whole, so that a channel of axis 1 is never empty.
+        before.push_back(2 * before.size() > units.unit_of.size() || source.chance(0.5));
+        tightened.push_back(before.back() && chosen[unit]);
+      }
+      const tensor weights(values, shape);
+      const sec::l1 by{weights.view(), sec::channels{axis}};
+      const sec::prune_count count{std::count(chosen.begin(), chosen.end(), false)};
+      guarded_mask masks[] = {{shape, expected}, {shape, before}, {shape, tightened}};
+      for (named_executor& one : executors()) {
+        INFO(to_string(weights.view().shape()), " along axis ", axis, " on ", one.name);
+        sec::mask bits{one.ex, masks[1].view()};
+        sec::tighten(one.ex, by, count, bits);
+        CHECK(sec::equal(one.ex, bits, masks[2].view()));
+        sec::allocate(one.ex, by, count, bits);
+        CHECK(sec::equal(one.ex, bits, masks[0].view()));
+      }
+    }
   }
 }
 

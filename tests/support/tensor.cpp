@@ -141,6 +141,10 @@ void tensor::fill(const std::vector<double>& values, arrangement order, random* 
   for (std::int64_t i = 1; scrambled && i < std::ssize(shape_); ++i) {
     std::swap(fastest_first[i], fastest_first[source->between(0, i)]);
   }
+  if (order == arrangement::channels_last) {
+    const auto channels = fastest_first.end() - (shape_.size() == 2 ? 1 : 2);
+    std::rotate(fastest_first.begin(), channels, channels + 1);
+  }
   std::int64_t step = scrambled && source->chance(0.2) ? 2 : 1;
   std::int64_t span = 1;
   for (const std::size_t axis : fastest_first) {

@@ -54,7 +54,7 @@ enum class distribution : std::uint8_t {
   near_duplicates,
 };
 
-enum class arrangement : std::uint8_t { contiguous, unaligned, scrambled };
+enum class arrangement : std::uint8_t { contiguous, unaligned, scrambled, channels_last };
 
 distribution any_distribution(random& source);
 arrangement any_arrangement(random& source);
@@ -69,7 +69,7 @@ std::vector<double> draw(random& source, distribution kind, const extents& shape
 
 /// Values rounded to a dtype, in an allocation that ends where they do. A scrambled tensor has its
 /// axes permuted, reversed and spaced out, with NaNs in the gaps. An unaligned one is shifted by
-/// a byte, or for a GPU by an element.
+/// a byte, or for a GPU by an element. A matrix that is channels_last is transposed.
 class tensor {
  public:
   tensor(const std::vector<double>& values, const extents& shape, sec::dtype type,

@@ -12,6 +12,7 @@
 #include "secateur/core/digit_query.hpp"
 #include "secateur/core/range.hpp"
 #include "secateur/cpu/access/huge_pages.hpp"
+#include "secateur/cpu/apply.hpp"
 #include "secateur/cpu/masks.hpp"
 #include "secateur/cpu/score/lowering.hpp"
 #include "secateur/cpu/sorting.hpp"

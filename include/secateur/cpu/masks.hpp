@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
+#include <functional>
+#include <numeric>
 
 #include "secateur/cpu/access/elements.hpp"
 #include "secateur/cpu/access/strips.hpp"
@@ -17,15 +20,13 @@ inline constexpr std::int64_t word_cost = 2;
 template <class Map, class... Pointers>
 SECATEUR_INLINE void map_word_range(const Map& map, std::int64_t first, std::int64_t last,
                                     std::uint64_t* out, Pointers... inputs) {
-  // Results wait in a local array, so the compiler may vectorise although `out` can be an input.
-  constexpr std::int64_t step = 8;
+  // `out` can be an input, but only word for word.
+  constexpr std::int64_t step = 32;
   for (; first + step <= last; first += step) {
-    std::uint64_t results[step];
-    SECATEUR_UNROLL
+    SECATEUR_INDEPENDENT
     for (std::int64_t i = 0; i < step; ++i) {
-      results[i] = map(load<std::uint64_t>(inputs + (first + i) * 8)...);
+      out[first + i] = map(load<std::uint64_t>(inputs + (first + i) * 8)...);
     }
-    std::memcpy(out + first, results, sizeof results);
   }
   for (; first < last; ++first) {
     out[first] = map(load<std::uint64_t>(inputs + first * 8)...);
@@ -57,48 +58,6 @@ std::uint64_t sum_mask_words(cpu& ex, Term term, const First& bits, const Rest&.
     });
   });
   return total;
-}
-
-template <class Bits>
-void apply_tile(instruction_set set, bit_reader kept, const any_view<host>& in,
-                const any_view<host>& out, std::int64_t first, std::int64_t count) {
-  alignas(64) std::byte buffer[tile_size * sizeof(Bits)];
-  const std::byte* const values = gather<Bits>(in.data(), in, first, count, buffer);
-  scatter<Bits>(out.writable_data(), out, first, count, [&](std::byte* target) {
-    blend<Bits>(set, values, -1, kept, first, count, 0, target);
-  });
-}
-
-template <class Bits>
-void apply_mask(cpu& ex, bit_reader kept, const any_view<host>& in, const any_view<host>& out) {
-  parallel_tiles(ex, in.size(), [&](std::int64_t first, std::int64_t count) {
-    apply_tile<Bits>(ex.instructions(), kept, in, out, first, count);
-  });
-}
-
-/// The tiles of all the tensors are one range of work.
-template <class InputAt>
-void apply_masks(cpu& ex, std::int64_t tensors, const InputAt& input_at) {
-  scratch_scope scratch(ex);
-  auto* const starts = scratch.take<std::int64_t>(tensors + 1);
-  starts[0] = 0;
-  for (std::int64_t t = 0; t < tensors; ++t) {
-    starts[t + 1] = starts[t] + ceil_div(input_at(t).values.size(), tile_size);
-  }
-  const work_split work(ex, starts[tensors], tile_size);
-  parallel_for(ex, work, [&](int, std::int64_t tile, std::int64_t last) {
-    auto t = std::upper_bound(starts, starts + tensors, tile) - starts - 1;
-    for (; tile < last; tile = starts[++t]) {
-      const masked_input<host> in = input_at(t);
-      const std::int64_t end = std::min(in.values.size(), (last - starts[t]) * tile_size);
-      visit_dtype(in.values.dtype(), [&]<class T>(T /*unused*/) {
-        for (std::int64_t first = (tile - starts[t]) * tile_size; first < end; first += tile_size) {
-          apply_tile<bits_of<T>>(ex.instructions(), kept_of(in), in.values, in.values, first,
-                                 std::min(tile_size, end - first));
-        }
-      });
-    }
-  });
 }
 
 template <class Bits>
@@ -178,24 +137,59 @@ inline void find_units_with_bits(cpu& ex, bit_reader kept, const tiling& units,
   });
 }
 
-/// Appends, for the elements [first, last), the bit of each one's unit.
-inline void append_unit_bits(const strip_layout& layout, bit_reader chosen, std::int64_t first,
-                             std::int64_t last, bit_writer& out) {
-  while (first < last) {
-    const std::int64_t column = first % layout.line_step();
-    const std::int64_t end = std::min(last, first - column + layout.line_step());
-    std::int64_t unit =
-        layout.first_unit_of_line(first / layout.line_step()) + column / layout.run();
-    if (layout.run() == 1) {
-      out.append(chosen, unit, end - first);
-    } else {
-      for (std::int64_t length = layout.run() - column % layout.run(); first < end;
-           first += length, length = layout.run()) {
-        out.repeat(chosen[unit++], std::min(length, end - first));
-      }
-    }
-    first = end;
+/// Calls `visit(unit, done in it, length)` for the parts of lines that make up the `count` elements
+/// from `first` on, with the unit that each starts in.
+template <class Visitor>
+SECATEUR_INLINE void for_each_line_part(const strip_layout& layout, std::int64_t first,
+                                        std::int64_t count, const Visitor& visit) {
+  std::int64_t line = first / layout.line_step();
+  for (std::int64_t column = first % layout.line_step(); count > 0; column = 0, ++line) {
+    const std::int64_t length = std::min(count, layout.line_step() - column);
+    visit(layout.first_unit_of_line(line) + column / layout.run(), column % layout.run(), length);
+    count -= length;
   }
+}
+
+/// Writes the bit of each one's unit for the `count` elements from `first` on. What follows the
+/// last bit in its word is unspecified.
+inline void write_unit_bits(instruction_set set, const strip_layout& layout, bit_reader chosen,
+                            std::int64_t first, std::int64_t count, std::uint64_t* words) {
+  if (layout.run() == 1) {
+    clear_padding(words, count);
+    bit_writer out(words, 0);
+    return for_each_line_part(layout, first, count,
+                              [&](std::int64_t unit, std::int64_t /*done*/, std::int64_t length) {
+                                out.append(chosen, unit, length);
+                              });
+  }
+  dispatch(set, [&](auto /*isa*/) {
+    const bit_reader bits = chosen;
+    std::uint64_t* const out = words;
+    const std::int64_t run = layout.run();
+    const std::int64_t last_vector = word_count(count) - 8;
+    std::int64_t bit = 0;
+    std::uint64_t started = 0;
+    const auto fill_runs = [&](std::int64_t unit, std::int64_t done, std::int64_t length) {
+      const std::int64_t line_end = bit + length;
+      for (std::int64_t next = bit - done + run; bit < line_end; next += run, ++unit) {
+        const std::int64_t end = std::min(next, line_end);
+        const std::uint64_t fill = std::uint64_t{0} - std::uint64_t{bits[unit]};
+        // Vectors may reach past the run, since the next one writes over them.
+        std::int64_t word = (bit >> 6) + 1;
+        for (; word * 64 < end && word <= last_vector; word += 8) {
+          std::fill_n(out + word, 8, fill);
+        }
+        for (; word * 64 < end; ++word) {
+          out[word] = fill;
+        }
+        const std::uint64_t mixed = fill ^ ((fill ^ started) & low_bits(bit & 63));
+        out[bit >> 6] = mixed;
+        started = end >> 6 == bit >> 6 ? mixed : fill;
+        bit = end;
+      }
+    };
+    for_each_line_part(layout, first, count, fill_runs);
+  });
 }
 
 /// Gives each element the bit of its unit or, if `intersect`, clears it where its unit's is clear.
@@ -205,25 +199,46 @@ inline void spread_unit_bits(cpu& ex, bit_reader chosen, const tiling& units, st
   if (size == 0) {
     return;
   }
+  constexpr std::int64_t step = 1024;
+  constexpr std::int64_t longest_period = 16384;
   const strip_layout layout(units);
-  parallel_for(ex, {ex, word_count(size), word_cost},
-               [&](int, std::int64_t word, std::int64_t last) {
-                 constexpr std::int64_t step = 1024;
-                 for (; word < last; word += step) {
-                   const std::int64_t count = std::min(step, last - word);
-                   const std::int64_t end = std::min(size, (word + count) * 64);
-                   std::uint64_t staged[step];
-                   std::uint64_t* const target = intersect ? staged : words + word;
-                   clear_padding(target, end - word * 64);
-                   {
-                     bit_writer out(target, 0);
-                     append_unit_bits(layout, chosen, word * 64, end, out);
-                   }
-                   for (std::int64_t i = 0; intersect && i < count; ++i) {
-                     words[word + i] &= staged[i];
-                   }
-                 }
-               });
+  // Where all lines have the same units, as with input channels, the mask's bytes repeat.
+  const std::int64_t line = layout.line_step();
+  const std::int64_t period = line / std::gcd(line, 8);
+  const bool repeats = period <= longest_period && layout.first_unit_of_line(size / line - 1) == 0;
+  const auto spread = [&](int, std::int64_t first, std::int64_t last) {
+    const auto write = [&](std::int64_t word, std::int64_t count, std::uint64_t* out) {
+      write_unit_bits(ex.instructions(), layout, chosen, word * 64,
+                      std::min(count * 64, size - word * 64), out);
+    };
+    if (!repeats && !intersect) {
+      return write(first, last - first, words + first);
+    }
+    alignas(64) std::uint64_t staged[step + longest_period / 8];
+    if (repeats) {
+      const std::int64_t needed = std::min(period + 8 * step, 8 * (last - first));
+      write(first, ceil_div(std::min(period, needed), 8), staged);
+      for (std::int64_t done = period; done < needed; done *= 2) {
+        std::copy_n(bytes_of(staged), std::min(done, needed - done), bytes_of(staged) + done);
+      }
+    }
+    for (std::int64_t word = first; word < last; word += step) {
+      const std::int64_t count = std::min(step, last - word);
+      if (!repeats) {
+        write(word, count, staged);
+      }
+      const std::byte* const bits = bytes_of(staged) + (repeats ? 8 * (word - first) % period : 0);
+      if (intersect) {
+        dispatch(ex.instructions(), [count, bits, out = words + word](auto /*isa*/) {
+          map_word_range(std::bit_and{}, 0, count, out, bytes_of(out), bits);
+        });
+      } else {
+        std::copy_n(bits, 8 * count, bytes_of(words + word));
+      }
+    }
+  };
+  parallel_for(ex, {ex, word_count(size), word_cost}, spread);
+  words[(size - 1) / 64] &= low_bits((size - 1) % 64 + 1);
 }
 
 }  // namespace SECATEUR_BASELINE

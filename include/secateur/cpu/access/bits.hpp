@@ -23,6 +23,11 @@ class bit_reader {
 
   bool operator[](std::int64_t index) const { return (data_[index >> 3] >> (index & 7) & 1) != 0; }
 
+  [[nodiscard]] bool holds(std::int64_t index) const { return index >> 3 < bytes_; }
+  [[nodiscard]] const std::uint8_t* byte_of(std::int64_t index) const {
+    return data_ + (index >> 3);
+  }
+
   /// The 64 bits from `index` on. Bytes past the end read as 0.
   [[nodiscard]] SECATEUR_INLINE std::uint64_t word_at(std::int64_t index) const {
     const std::int64_t byte = index >> 3;
@@ -49,6 +54,21 @@ class bit_reader {
     for (std::int64_t i = 0; i < count; ++i) {
       out[i] = load<std::uint64_t>(in + 8 * i) >> shift | std::uint64_t{in[8 * i + 8]}
                                                               << (64 - shift);
+    }
+  }
+
+  /// out[i * spacing] = word_at(first + i * step), for each i below `count`.
+  SECATEUR_INLINE void copy_spaced_words(std::int64_t first, std::int64_t step, std::int64_t count,
+                                         std::uint64_t* out, std::int64_t spacing) const {
+    if ((first | step) % 8 == 0 && holds(first + (count - 1) * step + 63)) {
+      const std::uint8_t* const in = byte_of(first);
+      for (std::int64_t i = 0; i < count; ++i) {
+        out[i * spacing] = load<std::uint64_t>(in + i * (step >> 3));
+      }
+      return;
+    }
+    for (std::int64_t i = 0; i < count; ++i) {
+      out[i * spacing] = word_at(first + i * step);
     }
   }
 
@@ -114,21 +134,6 @@ class bit_writer {
     }
     for (; i < count; i += 64) {
       append(source.word_at(first + i), std::min<std::int64_t>(64, count - i));
-    }
-  }
-
-  void repeat(bool bit, std::int64_t count) {
-    const std::uint64_t bits = bit ? ~std::uint64_t{0} : 0;
-    if (count >= 256) {
-      const std::int64_t head = 64 - used_;
-      const std::int64_t words = (count - head) >> 6;
-      append(bits, head);
-      std::memset(word_, bit ? 0xff : 0, static_cast<std::size_t>(words) * 8);
-      word_ += words;
-      count -= head + words * 64;
-    }
-    for (; count > 0; count -= 64) {
-      append(bits, std::min<std::int64_t>(64, count));
     }
   }
 

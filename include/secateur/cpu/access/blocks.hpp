@@ -106,13 +106,10 @@ void write_tile(const any_view<host>& view, std::int64_t first, std::int64_t cou
   alignas(64) std::byte buffer[tile_size * sizeof(double)];
   produce(direct ? data + first * size : buffer, direct);
   if (!direct) {
-    const auto copy = size == 2   ? copy_strided<std::int16_t>
-                      : size == 4 ? copy_strided<std::int32_t>
-                                  : copy_strided<std::int64_t>;
-    for_each_run(view, first, count,
-                 [&](std::int64_t done, std::int64_t offset, std::int64_t stride, std::int64_t n) {
-                   copy(buffer + done * size, 1, data + offset * size, stride, n);
-                 });
+    const auto copy = size == 2   ? copy_elements<std::int16_t, true>
+                      : size == 4 ? copy_elements<std::int32_t, true>
+                                  : copy_elements<std::int64_t, true>;
+    copy(buffer, data, view, first, count);
   }
 }
 

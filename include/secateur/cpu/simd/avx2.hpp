@@ -107,14 +107,18 @@ struct avx2 {
     [[SECATEUR_AVX2]] void store_kept(std::byte* out, std::uint64_t kept, Key fill) const {
       SECATEUR_UNROLL
       for (std::size_t i = 0; i < count; ++i) {
-        // One broadcast serves as many vectors as a lane has bits for.
+        // One broadcast serves as many vectors as a lane has bits for, or with a shuffle more.
         const std::size_t shift = i * lanes % (8 * sizeof(Key));
-        const __m256i bits = splat(static_cast<Key>(kept >> (i * lanes - shift)));
+        const __m256i bits = sizeof(Key) == 2
+                                 ? _mm256_set1_epi64x(static_cast<long long>(kept))
+                                 : splat(static_cast<Key>(kept >> (i * lanes - shift)));
         __m256i pruned;
         if constexpr (sizeof(Key) == 2) {
           const __m256i own = _mm256_setr_epi16(1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048,
                                                 4096, 8192, 16384, -32768);
-          pruned = _mm256_cmpeq_epi16(_mm256_and_si256(bits, own), _mm256_setzero_si256());
+          const __m256i sixteen =
+              _mm256_shuffle_epi8(bits, _mm256_set1_epi16(static_cast<short>(0x0100 + 0x0202 * i)));
+          pruned = _mm256_cmpeq_epi16(_mm256_and_si256(sixteen, own), _mm256_setzero_si256());
         } else if constexpr (sizeof(Key) == 4) {
           const __m256i own = _mm256_slli_epi32(_mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128),
                                                 static_cast<int>(shift));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -15,18 +16,9 @@ namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 template <class Bits>
 inline constexpr std::int64_t square_side = 64 / sizeof(Bits);
 
-/// Transposes a square of elements of 2, 4 or 8 bytes. Pitches are in bytes, and any alignment
-/// will do.
+/// The same for rows of 16 bytes, which the vectors of every processor hold.
 template <class Bits>
-SECATEUR_INLINE void transpose_square(portable /*isa*/, const std::byte* in, std::int64_t in_pitch,
-                                      std::byte* out, std::int64_t out_pitch) {
-  constexpr std::int64_t size = sizeof(Bits);
-  for (std::int64_t row = 0; row < square_side<Bits>; ++row) {
-    for (std::int64_t column = 0; column < square_side<Bits>; ++column) {
-      store(out + row * out_pitch + column * size, load<Bits>(in + column * in_pitch + row * size));
-    }
-  }
-}
+inline constexpr std::int64_t small_square_side = 16 / sizeof(Bits);
 
 /// Loads as many vectors as 16 bytes hold elements, and transposes each 16 bytes of them.
 template <class Bits, class Zipper, class Vector>
@@ -47,6 +39,56 @@ SECATEUR_INLINE void zip_rows(const std::byte* in, std::int64_t pitch, Vector* r
     for (std::int64_t i = 0; i < count; ++i) {
       rows[i] = zipped[i];
     }
+  }
+}
+
+/// For vectors of 16 bytes. Compilers see the shuffle in a list of lanes.
+struct plain_zipper {
+  template <class Bits, class Vector>
+  SECATEUR_INLINE static void zip(Vector a, Vector b, Vector* out) {
+    if constexpr (sizeof(Bits) == 2) {
+      out[0] = Vector{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+      out[1] = Vector{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+    } else if constexpr (sizeof(Bits) == 4) {
+      out[0] = Vector{a[0], b[0], a[1], b[1]};
+      out[1] = Vector{a[2], b[2], a[3], b[3]};
+    } else {
+      out[0] = Vector{a[0], b[0]};
+      out[1] = Vector{a[1], b[1]};
+    }
+  }
+};
+
+template <class Bits>
+struct small_square_row {
+#ifdef __GNUC__
+  using type [[gnu::vector_size(16)]] = Bits;
+#else
+  using type = std::array<Bits, 16 / sizeof(Bits)>;
+#endif
+};
+
+/// Transposes a small square of elements of 2, 4 or 8 bytes. Pitches are in bytes, and any
+/// alignment will do.
+template <class Bits>
+SECATEUR_INLINE void transpose_small_square(const std::byte* in, std::int64_t in_pitch,
+                                            std::byte* out, std::int64_t out_pitch) {
+  typename small_square_row<Bits>::type rows[small_square_side<Bits>];
+  zip_rows<Bits, plain_zipper>(in, in_pitch, rows);
+  SECATEUR_UNROLL
+  for (std::int64_t i = 0; i < small_square_side<Bits>; ++i) {
+    std::memcpy(out + i * out_pitch, rows + i, 16);
+  }
+}
+
+/// The same for a whole square.
+template <class Bits, class Isa>
+SECATEUR_INLINE void transpose_square(Isa /*isa*/, const std::byte* in, std::int64_t in_pitch,
+                                      std::byte* out, std::int64_t out_pitch) {
+  constexpr std::int64_t side = small_square_side<Bits>;
+  for (std::int64_t part = 0; part < 16; ++part) {
+    transpose_small_square<Bits>(in + part / 4 * side * in_pitch + part % 4 * 16, in_pitch,
+                                 out + part % 4 * side * out_pitch + part / 4 * 16, out_pitch);
   }
 }
 
@@ -124,42 +166,6 @@ template <class Bits>
     SECATEUR_UNROLL
     for (std::int64_t quarter = 0; quarter < 4; ++quarter) {
       _mm512_storeu_si512(out + (quarter * count + i) * out_pitch, twice[quarter]);
-    }
-  }
-}
-
-#elif defined(__GNUC__) && defined(__aarch64__)
-
-struct neon_zipper {
-  template <class Bits>
-  SECATEUR_INLINE static void zip(const uint8x16_t& a, const uint8x16_t& b, uint8x16_t* out) {
-    const auto put = [out](auto low, auto high) {
-      out[0] = bit_cast<uint8x16_t>(low);
-      out[1] = bit_cast<uint8x16_t>(high);
-    };
-    if constexpr (sizeof(Bits) == 2) {
-      const uint16x8x2_t both = vzipq_u16(vreinterpretq_u16_u8(a), vreinterpretq_u16_u8(b));
-      put(both.val[0], both.val[1]);
-    } else if constexpr (sizeof(Bits) == 4) {
-      const uint32x4x2_t both = vzipq_u32(vreinterpretq_u32_u8(a), vreinterpretq_u32_u8(b));
-      put(both.val[0], both.val[1]);
-    } else {
-      put(vcombine_u8(vget_low_u8(a), vget_low_u8(b)),
-          vcombine_u8(vget_high_u8(a), vget_high_u8(b)));
-    }
-  }
-};
-
-template <class Bits>
-SECATEUR_INLINE void transpose_square(neon /*isa*/, const std::byte* in, std::int64_t in_pitch,
-                                      std::byte* out, std::int64_t out_pitch) {
-  constexpr std::int64_t count = 16 / sizeof(Bits);
-  for (std::int64_t part = 0; part < 16; ++part) {
-    uint8x16_t rows[count];
-    zip_rows<Bits, neon_zipper>(in + part / 4 * count * in_pitch + part % 4 * 16, in_pitch, rows);
-    SECATEUR_UNROLL
-    for (std::int64_t i = 0; i < count; ++i) {
-      store(out + (part % 4 * count + i) * out_pitch + part / 4 * 16, rows[i]);
     }
   }
 }
