@@ -25,10 +25,14 @@ class column_selector {
         k_(k),
         room_((ceil_div(key_room(height), side) | 1) * side),
         words_((ceil_div(word_count(height), lanes) | 1) * lanes),
-        strip_(fitting(std::min(layers * columns / (4 * std::int64_t{ex.threads()}),
-                                2 * tuning_of(ex).cached_keys / words_),
-                       64, word_count(columns) * 64)),
-        batch_(fitting(17 * tuning_of(ex).cached_keys / (room_ * width<Key>), 2 * side, strip_)) {}
+        // The workers together never copy more than a quarter of the keys, if a square is less.
+        share_(std::min(columns, layers * columns / (4 * std::int64_t{ex.threads()}))),
+        strip_(fitting(std::min(share_, 2 * tuning_of(ex).cached_keys / words_), 64)),
+        // A batch should fit the second-level cache, but single lines of memory are slow to read.
+        batch_(fitting(
+            std::min({share_, strip_,
+                      std::max(17 * tuning_of(ex).cached_keys / (room_ * width<Key>), 2 * side)}),
+            side)) {}
 
   /// Returns false if a key is NaN.
   bool run(std::uint64_t* result) {
@@ -38,10 +42,15 @@ class column_selector {
     Key* const all_keys = scratch.take<Key>(work.workers * batch_ * room_);
     auto* const all_bits = scratch.take<std::uint64_t>(work.workers * strip_ * words_);
     const typename row_selector<Key>::shared selectors(scratch, work.workers, height_);
-    // Threads cannot share a word, so each line starts a new one at first.
+    // Threads cannot share a word, so each line starts a new one at first. A worker that has whole
+    // layers needs room for only one.
     const std::int64_t pitch = word_count(columns_);
+    const bool is_staged = columns_ % 64 != 0;
+    const bool by_worker = is_staged && strips == 1;
     auto* const lines =
-        columns_ % 64 == 0 ? result : scratch.take<std::uint64_t>(layers_ * height_ * pitch);
+        is_staged
+            ? scratch.take<std::uint64_t>((by_worker ? work.workers : layers_) * height_ * pitch)
+            : result;
     parallel_for(ex_, work, [&](int worker, std::int64_t item, std::int64_t last) {
       std::uint64_t* const bits = all_bits + worker * strip_ * words_;
       row_selector<Key> selector = selectors.for_worker(worker, k_, source_.infinity);
@@ -53,11 +62,18 @@ class column_selector {
           select(line * columns_ + column + done, std::min(batch_, count - done),
                  all_keys + worker * batch_ * room_, selector, bits + done * words_);
         }
-        write_lines(bits, word_count(count), lines + line * pitch + column / 64, pitch);
+        std::uint64_t* const own = lines + (by_worker ? worker * height_ : line) * pitch;
+        write_lines(bits, word_count(count), own + column / 64, pitch);
+        if (by_worker) {
+          close_gaps(own, line, height_, result);
+        }
       }
     });
-    if (lines != result) {
-      close_gaps(lines, pitch, result);
+    if (is_staged && !by_worker) {
+      parallel_for(ex_, {ex_, layers_ * height_, 8 * pitch},
+                   [&](int, std::int64_t line, std::int64_t last) {
+                     close_gaps(lines + line * pitch, line, last - line, result);
+                   });
     }
     return !nan_;
   }
@@ -67,10 +83,10 @@ class column_selector {
   static constexpr std::int64_t widest = 512;
   static constexpr int lanes = 8;
 
-  /// A power of two from `least` on, near `wanted`, and no more than is of use.
-  static std::int64_t fitting(std::int64_t wanted, std::int64_t least, std::int64_t most) {
+  /// A power of two from `least` on, up to `wanted` if it can be.
+  static std::int64_t fitting(std::int64_t wanted, std::int64_t least) {
     std::int64_t size = least;
-    while (2 * size <= wanted && size < std::min(most, widest)) {
+    while (2 * size <= wanted && size < widest) {
       size *= 2;
     }
     return size;
@@ -130,7 +146,7 @@ class column_selector {
           transpose_bits(isa, squares + i * 64 * words, words);
         }
         // Row r of the squares holds the lines r, r + 64 and so on.
-        for (std::int64_t row = 0; row < 64; ++row) {
+        for (std::int64_t row = 0; row < std::min<std::int64_t>(64, height - first); ++row) {
           std::uint64_t* const to = out + (first + row) * pitch;
           const std::int64_t lines =
               std::min<std::int64_t>(lanes, (height - first - row + 63) / 64);
@@ -153,14 +169,14 @@ class column_selector {
     });
   }
 
-  void close_gaps(const std::uint64_t* lines, std::int64_t pitch, std::uint64_t* result) const {
-    const bit_reader bits(lines, layers_ * height_ * pitch * 64);
-    const work_split work(ex_, layers_ * height_, 8 * pitch);
-    parallel_for(ex_, work, [&](int, std::int64_t line, std::int64_t last) {
-      for (bit_writer out(result, line * columns_); line < last; ++line) {
-        out.append(bits, line * pitch * 64, columns_);
-      }
-    });
+  /// Moves `count` staged lines to the result, from line `first` on.
+  void close_gaps(const std::uint64_t* lines, std::int64_t first, std::int64_t count,
+                  std::uint64_t* result) const {
+    const std::int64_t pitch = round_up(columns_, 64);
+    bit_writer out(result, first * columns_);
+    for (std::int64_t line = 0; line < count; ++line) {
+      out.append({lines, count * pitch}, line * pitch, columns_);
+    }
   }
 
   cpu& ex_;
@@ -171,6 +187,7 @@ class column_selector {
   std::int64_t k_;
   std::int64_t room_;   ///< For a column's keys: an odd number of cache lines, to fill every set.
   std::int64_t words_;  ///< For its bits.
+  std::int64_t share_;  ///< This and the next two are numbers of columns.
   std::int64_t strip_;
   std::int64_t batch_;
   std::atomic<bool> nan_ = false;

@@ -14,11 +14,8 @@ namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
 
 /// Returns a key such that all below it are pruned and all above it kept, unless a key is NaN.
 template <class Key>
-std::optional<Key> select_prefix(cpu& ex, const key_sequence<Key>& keys, const selection_bits* bits,
-                                 std::int64_t k) {
-  if (keys.size() > tuning_of(ex).cached_keys) {
-    return lowest_selector<Key>(ex, keys, bits, band_capacity<Key>(ex, keys.size())).run(k);
-  }
+std::optional<Key> select_in_cache(cpu& ex, const key_sequence<Key>& keys,
+                                   const selection_bits* bits, std::int64_t k) {
   scratch_scope scratch(ex);
   Key* const buffer = scratch.take<Key>(key_room(keys.size()));
   keys.copy(ex.instructions(), 0, keys.size(), buffer);
@@ -40,16 +37,16 @@ std::optional<Key> select_prefix(cpu& ex, const key_sequence<Key>& keys, const s
 template <class Key>
 bool select_within_limits(cpu& ex, const key_sequence<Key>& keys, const selection_bits* bits,
                           std::int64_t k, const count_limits* limits) {
+  lowest_selector<Key> selector(ex, keys, bits);
   scratch_scope scratch(ex);
   const key_sample<Key> sample(ex, scratch, keys);
   const sampled_tensors<Key> count(scratch, sample, keys);
   const prefix_estimate prefix = count.estimate_prefix(ex, k, limits);
   if (prefix.length == 0 || prefix.length == keys.size()) {
-    return select_prefix(ex, keys, bits, prefix.length).has_value();
+    return selector.run(prefix.length).has_value();
   }
-  const std::int64_t capacity = band_capacity<Key>(ex, keys.size());
-  const bracket_plan<Key> plan =
-      plan_brackets(ex, sample, keys.size(), prefix.length, capacity, prefix.uncertainty);
+  const bracket_plan<Key> plan = plan_brackets(ex, sample, keys.size(), prefix.length,
+                                               selector.capacity(), prefix.uncertainty);
   const Key low = plan.edges[0];
   const Key high = plan.edges[plan.brackets];
 
@@ -64,7 +61,11 @@ bool select_within_limits(cpu& ex, const key_sequence<Key>& keys, const selectio
     }
     const std::int64_t held = is_over ? limits[t].most : limits[t].least;
     const std::int64_t starts[] = {0, open[t].size};
-    const std::optional<Key> edge = select_prefix<Key>(ex, {open + t, starts, 1}, bits + t, held);
+    const key_sequence<Key> own{open + t, starts, 1};
+    selector.aim_at(own, bits + t);
+    const std::optional<Key> edge = own.size() > tuning_of(ex).cached_keys
+                                        ? selector.run(held)
+                                        : select_in_cache(ex, own, bits + t, held);
     if (!edge) {
       return false;
     }
@@ -75,8 +76,11 @@ bool select_within_limits(cpu& ex, const key_sequence<Key>& keys, const selectio
     }
   }
   const auto rest = key_sequence<Key>::of(scratch, open, keys.tensors);
-  return rest.size() == 0 ||
-         lowest_selector<Key>(ex, rest, bits, capacity).run_within(plan, k, open_limits);
+  if (rest.size() == 0) {
+    return true;
+  }
+  selector.aim_at(rest, bits);
+  return selector.run_within(plan, k, open_limits);
 }
 
 /// Writes each tensor's `bits.result`. Returns false if a key is NaN. A caller that has no
@@ -87,12 +91,15 @@ template <class Key, class Limits = std::nullptr_t>
                                       Limits limits = nullptr) {
   scratch_scope scratch(ex);
   const auto keys = key_sequence<Key>::of(scratch, sources, tensors);
+  if (keys.size() <= tuning_of(ex).cached_keys) {
+    return select_in_cache(ex, keys, bits, k).has_value();
+  }
   if constexpr (!std::is_null_pointer_v<Limits>) {
-    if (limits != nullptr && keys.size() > tuning_of(ex).cached_keys) {
+    if (limits != nullptr) {
       return select_within_limits(ex, keys, bits, k, limits);
     }
   }
-  return select_prefix(ex, keys, bits, k).has_value();
+  return lowest_selector<Key>(ex, keys, bits).run(k).has_value();
 }
 
 }  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE

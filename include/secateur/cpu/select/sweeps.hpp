@@ -24,28 +24,32 @@ inline namespace SECATEUR_BASELINE {
 /// The keys that one task sweeps. A place within it fits 16 bits.
 inline constexpr std::int64_t chunk_size = 1 << 15;
 
-/// How many keys of so many the band can hold.
-template <class Key>
-std::int64_t band_capacity(cpu& ex, std::int64_t keys) {
-  return keys / (sizeof(Key) == 8 ? 64 : 32) + tuning_of(ex).spare_band;
-}
-
 template <class Key>
 class lowest_selector {
  public:
-  lowest_selector(cpu& ex, const key_sequence<Key>& keys, const selection_bits* bits,
-                  std::int64_t capacity)
+  lowest_selector(cpu& ex, const key_sequence<Key>& keys, const selection_bits* bits)
       : ex_(ex),
         set_(ex.instructions()),
         scratch_(ex),
         keys_(keys),
-        chunk_count_(count_chunks(keys)),
-        work_(ex, chunk_count_, keys.size() / chunk_count_),
-        capacity_(capacity),
-        chunks_(scratch_.take<chunk>(chunk_count_)),
+        work_(split(ex, keys)),
+        most_workers_(work_.workers),
+        capacity_(keys.size() / (sizeof(Key) == 8 ? 64 : 32) + tuning_of(ex).spare_band),
+        chunks_(scratch_.take<chunk>(work_.items)),
         band_(scratch_.take<Key>(key_room(capacity_))),
         places_(scratch_.take<std::uint16_t>(capacity_)),
-        workspaces_(scratch_.take<workspace>(work_.workers)) {
+        workspaces_(scratch_.take<workspace>(most_workers_)) {
+    aim_at(keys, bits);
+  }
+
+  /// How many keys the band can hold.
+  [[nodiscard]] std::int64_t capacity() const { return capacity_; }
+
+  /// Turns to some of the tensors that it was made for, which are not all empty.
+  void aim_at(const key_sequence<Key>& keys, const selection_bits* bits) {
+    keys_ = keys;
+    work_ = split(ex_, keys);
+    work_.workers = std::min(work_.workers, most_workers_);
     chunk* next = chunks_;
     for (std::int64_t t = 0; t < keys.tensors; ++t) {
       for (std::int64_t first = 0; first < keys.sources[t].size; first += chunk_size) {
@@ -129,12 +133,12 @@ class lowest_selector {
     std::uint16_t places[key_room(chunk_size)];
   };
 
-  static std::int64_t count_chunks(const key_sequence<Key>& keys) {
+  static work_split split(cpu& ex, const key_sequence<Key>& keys) {
     std::int64_t count = 0;
     for (std::int64_t t = 0; t < keys.tensors; ++t) {
       count += ceil_div(keys.sources[t].size, chunk_size);
     }
-    return count;
+    return {ex, count, keys.size() / count};
   }
 
   template <class Visitor>
@@ -240,10 +244,10 @@ class lowest_selector {
   [[nodiscard]] std::int64_t count_swept(const bracket<Key>& swept, std::int64_t tensor,
                                          Key limit) const {
     const key_source<Key>* const source = keys_.sources + tensor;
-    const chunk* one = std::partition_point(chunks_, chunks_ + chunk_count_,
+    const chunk* one = std::partition_point(chunks_, chunks_ + work_.items,
                                             [&](const chunk& any) { return any.source < source; });
     std::int64_t count = 0;
-    for (; one != chunks_ + chunk_count_ && one->source == source; ++one) {
+    for (; one != chunks_ + work_.items && one->source == source; ++one) {
       count += one->size() - one->above - (limit == swept.high ? 0 : one->inside);
       count += limit == swept.low || limit == swept.high ? 0 : band_of(*one).count_up_to(limit);
     }
@@ -295,7 +299,7 @@ class lowest_selector {
 
   /// Moves the edge of the masks to a cut in the band.
   void patch_chunks(cut<Key> at) {
-    for (chunk* one = chunks_; one != chunks_ + chunk_count_; ++one) {
+    for (chunk* one = chunks_; one != chunks_ + work_.items; ++one) {
       one->ties = at.ties == 0 ? 0 : cut<Key>::all_ties;
       if (at.ties != 0 && at.ties != cut<Key>::all_ties) {
         const cached_keys<Key> own = band_of(*one);
@@ -316,8 +320,8 @@ class lowest_selector {
   instruction_set set_;
   scratch_scope scratch_;
   key_sequence<Key> keys_;
-  std::int64_t chunk_count_;
-  work_split work_;
+  work_split work_;  ///< Of the chunks.
+  int most_workers_;
   std::int64_t capacity_;
   chunk* chunks_;
   Key* band_;
