@@ -1,13 +1,14 @@
-// Checks the kernel in my_kernel.hpp against secateur's, then times both against a plain read.
+// Checks the kernel in my_kernel.hpp against secateur's, then times both beside the fastest read.
 
 #include <algorithm>
-#include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <functional>
 #include <random>
 #include <string_view>
-#include <thread>
 #include <vector>
+
+#include <secateur/benchmark.hpp>
 
 #include "my_kernel.hpp"
 
@@ -15,33 +16,9 @@ namespace {
 
 namespace sec = secateur;
 
-/// Calls `work(first, last)` on as many threads as the executor has.
-void share_rows(const sec::cpu& ex, std::int64_t rows,
-                const std::function<void(std::int64_t, std::int64_t)>& work) {
-  std::vector<std::jthread> helpers;
-  for (int i = 1; i < ex.threads(); ++i) {
-    helpers.emplace_back(work, rows * i / ex.threads(), rows * (i + 1) / ex.threads());
-  }
-  work(0, rows / ex.threads());
-}
-
-void run_mine(const sec::cpu& ex, sec::tensor_view<const float> weights, sec::mask<>& out) {
-  share_rows(ex, weights.extent(0), [&](std::int64_t first, std::int64_t last) {
+void run_mine(sec::cpu& ex, sec::tensor_view<const float> weights, sec::mask<>& out) {
+  sec::bench::share(ex, weights.extent(0), [&](std::int64_t first, std::int64_t last) {
     my_kernel(weights, first, last, out.view().words());
-  });
-}
-
-/// The limit: no kernel can do less than load each byte once. One load brings a whole cache line,
-/// and several streams keep more lines in flight.
-void read_once(const sec::cpu& ex, sec::tensor_view<const float> weights) {
-  share_rows(ex, weights.extent(0), [&](std::int64_t first, std::int64_t last) {
-    const volatile float* const data = weights.data() + first * weights.extent(1);
-    const std::int64_t quarter = (last - first) * weights.extent(1) / 4;
-    for (std::int64_t i = 0; i < quarter; i += 16) {
-      for (int stream = 0; stream < 4; ++stream) {
-        [[maybe_unused]] const float loaded = data[stream * quarter + i];
-      }
-    }
   });
 }
 
@@ -72,37 +49,18 @@ bool agrees(sec::cpu& ex, const char* name, const std::function<float(float)>& s
   return true;
 }
 
-/// The contenders take turns, so that a machine whose speed drifts moves them all.
 void race(sec::cpu& ex) {
-  const sec::shape shape{4096, 11008};  // far larger than the caches
+  const sec::shape shape{4096, 11008};
   const std::vector<float> values = draw(shape.size(), std::identity{});
   const sec::tensor_view weights{values.data(), shape};
   sec::mask out{ex, shape};
-  struct contender {
-    const char* name;
-    std::function<void()> run;
-    std::vector<double> ms = {};
-  };
-  contender all[] = {{"plain read", [&] { read_once(ex, weights); }},
-                     {"secateur", [&] { reference_kernel(ex, weights, out); }},
-                     {"yours", [&] { run_mine(ex, weights, out); }}};
-  constexpr int rounds = 21;
-  for (int round = 0; round < rounds; ++round) {
-    for (contender& one : all) {
-      const auto start = std::chrono::steady_clock::now();
-      one.run();
-      const std::chrono::duration<double, std::milli> taken =
-          std::chrono::steady_clock::now() - start;
-      one.ms.push_back(taken.count());
-    }
-  }
-  std::printf("\n%s fp32 on %d threads, %s; the median of %d runs\n", to_string(shape).c_str(),
-              ex.threads(), to_string(ex.instructions()).c_str(), rounds);
-  for (contender& one : all) {
-    std::sort(one.ms.begin(), one.ms.end());
-    std::printf("%-10s %8.2f ms %6.2f reads\n", one.name, one.ms[rounds / 2],
-                one.ms[rounds / 2] / all[0].ms[rounds / 2]);
-  }
+  const sec::bench::standings found =
+      sec::bench::race(sec::bench::read(ex, {weights}),
+                       {{"secateur", [&] { reference_kernel(ex, weights, out); }},
+                        {"yours", [&] { run_mine(ex, weights, out); }}},
+                       sec::bench::cold(ex));
+  std::printf("\n%s fp32 on %d threads, %s\n%s", to_string(shape).c_str(), ex.threads(),
+              to_string(ex.instructions()).c_str(), to_string(found).c_str());
 }
 
 }  // namespace

@@ -5,4 +5,5 @@
 #include "secateur/benchmark/cold.hpp"
 #include "secateur/benchmark/limits.hpp"
 #include "secateur/benchmark/race.hpp"
+#include "secateur/benchmark/share.hpp"
 #include "secateur/secateur.hpp"

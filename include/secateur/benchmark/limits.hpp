@@ -100,13 +100,13 @@ inline std::vector<pass_form> pass_forms(int threads, std::int64_t bytes,
   return forms;
 }
 
-inline bench::limit limit_of(cpu& ex, const char* name, pass_regions regions,
+inline bench::limit limit_of(cpu& ex, const char* name, pass_regions regions, int traffic,
                              std::initializer_list<pass_stores> kinds) {
   if (regions.bytes() == 0) {
     fail("the limit \"", name, "\" was given no bytes");
   }
   const auto shared = std::make_shared<const pass_regions>(std::move(regions));
-  bench::limit made{name, {}};
+  bench::limit made{name, {}, traffic * shared->bytes()};
   for (const pass_form& form : pass_forms(ex.threads(), shared->bytes(), kinds)) {
     made.forms.push_back({name_of_pass(form), [&ex, shared, form] {
                             volatile std::uint8_t kept = 0;  // so that no load or store is dropped
@@ -142,7 +142,7 @@ inline limit read(cpu& ex, const std::vector<bytes>& tensors) {
   for (const bytes& one : tensors) {
     regions.add({one.size(), one.data()});
   }
-  return detail::limit_of(ex, "read", std::move(regions), {detail::pass_stores::plain});
+  return detail::limit_of(ex, "read", std::move(regions), 1, {detail::pass_stores::plain});
 }
 
 /// The limit of work that rewrites these tensors in place. It leaves their values as they are.
@@ -152,7 +152,7 @@ inline limit scale(cpu& ex, const std::vector<bytes>& tensors) {
   for (const bytes& one : tensors) {
     regions.add({one.size(), one.data(), nullptr, one.writable_data()});
   }
-  return detail::limit_of(ex, "scale", std::move(regions), {plain, past_cache});
+  return detail::limit_of(ex, "scale", std::move(regions), 2, {plain, past_cache});
 }
 
 /// The limit of work that reads one tensor and writes another as large. It overwrites `to`.
@@ -161,7 +161,7 @@ inline limit copy(cpu& ex, const bytes& from, const bytes& to) {
   detail::require_output_for("copy", from, to, false);
   detail::pass_regions regions;
   regions.add({from.size(), from.data(), nullptr, to.writable_data()});
-  return detail::limit_of(ex, "copy", std::move(regions), {plain, past_cache, by_memcpy});
+  return detail::limit_of(ex, "copy", std::move(regions), 2, {plain, past_cache, by_memcpy});
 }
 
 /// The limit of work that reads two tensors and writes one, all of one size, as a backward pass
@@ -172,7 +172,7 @@ inline limit combine(cpu& ex, const bytes& first, const bytes& second, const byt
   detail::require_output_for("combine", second, to, true);
   detail::pass_regions regions;
   regions.add({first.size(), first.data(), second.data(), to.writable_data()});
-  return detail::limit_of(ex, "combine", std::move(regions), {plain, past_cache});
+  return detail::limit_of(ex, "combine", std::move(regions), 3, {plain, past_cache});
 }
 
 }  // namespace bench

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <functional>
 #include <numeric>
@@ -30,6 +31,8 @@ struct contender {
 struct limit {
   std::string name;
   std::vector<contender> forms;
+  /// What a form reads and writes, in all.
+  std::int64_t bytes = 0;
 };
 
 /// The seconds that one call takes.
@@ -191,9 +194,15 @@ inline standings race(const limit& against, std::vector<contender> all, const co
   }
   std::vector<double> spent(all.size());
   for (int round = 0; round < under.rounds; ++round) {
+    const auto is_due = [&](double seconds) {
+      return round < 3 || seconds < under.patience_seconds;
+    };
+    if (all.size() > 1 && std::none_of(spent.begin() + 1, spent.end(), is_due)) {
+      break;
+    }
     for (std::size_t turn = 0; turn < all.size(); ++turn) {
       const std::size_t who = round % 2 == 0 ? turn : all.size() - 1 - turn;
-      if (who == 0 || round < 3 || spent[who] < under.patience_seconds) {
+      if (who == 0 || is_due(spent[who])) {
         results[who].seconds.push_back(detail::time_turn(all[who], under));
         spent[who] += results[who].seconds.back() * under.calls;
       }
@@ -217,7 +226,9 @@ inline std::string to_string(const standings& found) {
   std::string text;
   char figures[128];
   const auto start_line = [&](const result& one) {
-    std::snprintf(figures, sizeof figures, " %#9.4g ms", one.ms.median);
+    const bool is_brief = found.limit.ms.median < 0.1;
+    std::snprintf(figures, sizeof figures, " %9.3f %s", one.ms.median * (is_brief ? 1e3 : 1),
+                  is_brief ? "us" : "ms");
     text.append(one.name).append(width - one.name.size(), ' ').append(figures);
   };
   start_line(found.limit);
