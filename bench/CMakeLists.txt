@@ -1,7 +1,6 @@
-find_package(benchmark REQUIRED)
-
-add_executable(secateur_bench main.cpp model.cpp prune.cpp quantize.cpp)
-target_link_libraries(secateur_bench PRIVATE secateur::compiled benchmark::benchmark)
+# kernels.py loads this.
+add_library(rows MODULE inputs.cpp model.cpp prune.cpp quantize.cpp rows.cpp small.cpp)
+target_link_libraries(rows PRIVATE secateur::compiled)
 
 add_executable(secateur_exchange exchange.cpp)
 target_link_libraries(secateur_exchange PRIVATE secateur::compiled)
@@ -20,6 +19,16 @@ if(Eigen3_FOUND AND GGML_CPU_LIBRARY)
     COMPILE_OPTIONS "-O3;-march=native;-DNDEBUG;-Wno-maybe-uninitialized")
 endif()
 
+# kernels.py loads this too, when it races peers.
+find_package(hwy 1.4 QUIET CONFIG)
+if(hwy_FOUND AND GGML_CPU_LIBRARY)
+  add_library(peers MODULE EXCLUDE_FROM_ALL quantizer_peers.cpp selection_peers.cpp)
+  target_compile_features(peers PRIVATE cxx_std_20)
+  target_compile_options(peers PRIVATE -O3 -march=native -DNDEBUG -Wno-maybe-uninitialized)
+  target_include_directories(peers SYSTEM PRIVATE ${GGML_INCLUDE_DIR})
+  target_link_libraries(peers PRIVATE hwy::hwy_contrib hwy::hwy ${GGML_CPU_LIBRARY} ${GGML_BASE_LIBRARY})
+endif()
+
 # reconstruct.py loads this.
 find_library(OPENBLAS_LIBRARY openblas)
 find_library(LAPACKE_LIBRARY lapacke)
@@ -29,6 +38,7 @@ if(OPENBLAS_LIBRARY AND LAPACKE_LIBRARY)
 endif()
 
 if(SECATEUR_ENABLE_CUDA)
+  find_package(benchmark REQUIRED)
   add_executable(secateur_gpu_bench gpu.cu gpu_cub.cu)
   # CUB has a top-k from CCCL 3.2 on, which the tests of the adapters install.
   find_path(CCCL_WITH_TOPK cub/device/device_topk.cuh PATH_SUFFIXES cccl

@@ -38,6 +38,12 @@ double event_seconds(const work& run) {
   return ms / 1e3;
 }
 
+kit::conditions by_events() {
+  kit::conditions under;
+  under.stopwatch = event_seconds;
+  return under;
+}
+
 __global__ void draw_gaussian(std::byte* data, sec::dtype type, std::int64_t count) {
   for (std::int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count;
        i += gridDim.x * blockDim.x) {
@@ -84,13 +90,14 @@ class row {
   /// Against the fastest way to read that many matrices from `first` on.
   void time_reading(const view& first, int count, const work& run) {
     const std::int64_t words = count * first.size() * sec::size_of(type_) / 16;
-    limit read{"read", {cub_read(first.data(), 4 * words)}};
+    kit::limit read{"read", {kit::contender{"CUB", cub_read(first.data(), 4 * words)}}};
     for (const int words_per_thread : {1, 8, 64}) {
-      read.forms.emplace_back([=] {
+      const work form = [=] {
         read_all<<<static_cast<unsigned>(words / 256 / words_per_thread), 256>>>(
             reinterpret_cast<uint4*>(first.writable_data()), words);
         check_cuda(cudaGetLastError(), "read");
-      });
+      };
+      read.forms.push_back(kit::contender{std::to_string(words_per_thread) + " words", form});
     }
     time(read, run);
   }
@@ -101,11 +108,11 @@ class row {
                                  cudaMemcpyDeviceToDevice),
                  "copy");
     };
-    time(limit{"copy", {copy}}, run);
+    time(kit::limit{"copy", {kit::contender{"cudaMemcpy", copy}}}, run);
   }
 
-  void time(const limit& against, const work& run) {
-    measure(state_, event_seconds, trial{against, run});
+  void time(const kit::limit& against, const work& run) {
+    measure(state_, against, run, by_events());
     ex.wait();
     state_.counters["scratch_bytes"] = static_cast<double>(ex.scratch_held());
     label = against.name;
@@ -113,7 +120,7 @@ class row {
 
   void time_cub(const view& w, double share) {
     for (const cub_peer& peer : cub_selections(w, share)) {
-      state_.counters["peer:" + peer.name] = seconds_for(event_seconds, peer.run) * 1e3;
+      state_.counters["peer:" + peer.name] = median_ms(peer.run, by_events());
     }
   }
 
@@ -197,7 +204,7 @@ void add_pruning() {
   add("fpgm_2048x4608", [](row& on) {
     const view w = on.matrix({2048, 4608});
     sec::mask bits{on.ex, w.shape()};
-    on.time(limit{"peer", {}},
+    on.time(kit::limit{"peer", {}},
             [&] { sec::allocate(on.ex, sec::fpgm{w}, sec::sparsity{0.5}, bits); });
   });
 }

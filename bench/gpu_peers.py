@@ -15,9 +15,8 @@ from itertools import product
 from typing import Any
 
 import torch
-from pruning_recipes import by_topk
-from quantization_peers import Work, ends, fake, operator
-from timing import result
+from formulas import ends, fake, masked, taylor
+from rows import Work
 from torch import Tensor
 
 SIDE = 1 << 14
@@ -37,6 +36,13 @@ def event_ms(call: Work) -> float:
     return statistics.median(times[1:])
 
 
+def by_topk(share: float, rows: int, w: Tensor) -> Tensor:
+    scores = w.abs().view(rows, -1)
+    kept = scores.shape[1] - round(share * scores.shape[1])
+    indices = scores.topk(kept, sorted=False).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, indices, True)
+
+
 def best_half(scores: Tensor) -> Tensor:
     return by_topk(0.5, 1, scores)
 
@@ -46,7 +52,7 @@ def by_norm(order: int, w: Tensor) -> Tensor:
 
 
 def by_taylor(w: Tensor, gradient: Tensor) -> Tensor:
-    return best_half((w.float() * gradient.float()).square().sum(1))
+    return best_half(taylor(w, gradient, 1))
 
 
 def by_distances(w: Tensor) -> Tensor:
@@ -61,8 +67,14 @@ def two_of_four(w: Tensor) -> Tensor:
     return torch.where(later, own >= rival, own > rival).sum(2) >= 2
 
 
-def masked(w: Tensor, kept: Tensor) -> Tensor:
-    return torch.where(kept, w, 0)
+def operator(w: Tensor, scales: Tensor, high: int) -> Work:
+    """PyTorch's own fake quantization, with one scale or one for each row."""
+    zeros = torch.zeros(scales.numel(), dtype=torch.int32, device=w.device)
+    if scales.numel() == 1:
+        return partial(torch.fake_quantize_per_tensor_affine, w, scales, zeros, -high - 1, high)
+    return partial(
+        torch.fake_quantize_per_channel_affine, w, scales.view(-1), zeros, 0, -high - 1, high
+    )
 
 
 @dataclass
@@ -144,7 +156,9 @@ def main() -> None:
         except Exception as failure:  # whatever it is, the other rows are still wanted
             print(f"{work} {dtype} {name}: failed: {failure}", file=sys.stderr)
         if times:
-            rows.append(result(work, dtype, name, min(times)))
+            print(f"{work} {dtype} {name}: {min(times):.1f} ms", file=sys.stderr)
+            dtype_name = str(dtype).removeprefix("torch.")
+            rows.append({"work": work, "dtype": dtype_name, "peer": name, "ms": min(times)})
     json.dump(rows, sys.stdout)
 
 

@@ -58,7 +58,7 @@ def prune_gpt2(path: str) -> None:
     a, b = statistics.median(ours), statistics.median(theirs)
     print(
         f"Global pruning of GPT-2: {a * 1e3:.0f} ms, against {b:.1f} s for global_unstructured, or "
-        f"{b / a:.0f} times faster (target 100). {differing.numel()} tied weights differ."
+        f"{b / a:.0f} times faster. {differing.numel()} tied weights differ."
     )
 
 
@@ -87,7 +87,7 @@ def mask_resnet(layout: torch.memory_format) -> None:
     print(
         f"Keeping ResNet-18 masked ({str(layout).removeprefix('torch.')}) adds "
         f"{(hooked - plain) * 1e3:.1f} ms to a step of {(dense + plain) * 1e3:.0f} ms, or "
-        f"{(hooked - plain) / (dense + plain):.2%} (target 2%). Whole steps differ by "
+        f"{(hooked - plain) / (dense + plain):.2%}. Whole steps differ by "
         f"{(masked + hooked) / (dense + plain) - 1:+.1%}."
     )
 

@@ -1,24 +1,28 @@
-"""Prints the peers' times as a JSON list of {work, dtype, peer, ms}.
+"""The peers of a row, each checked against our result before it is timed."""
 
-The argument is the secateur command.
-"""
-
-import json
-import os
+import ctypes
 import sys
+from functools import cache
 
 import torch
-from pruning_peers import pruning_times
-from quantization_peers import quantization_times
+from pruning_peers import pruning_peers
+from quantization_peers import quantization_peers
+from rows import Peer, Row
 
 
-def main() -> None:
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
-    rows = []
-    for dtype in (torch.float32, torch.bfloat16):
-        rows += pruning_times(sys.argv[1], dtype) + quantization_times(dtype)
-    json.dump(rows, sys.stdout)
+@cache
+def with_our_threads(path: str, ours: ctypes.CDLL) -> ctypes.CDLL:
+    torch.set_num_threads(ours.thread_count())
+    library = ctypes.CDLL(path)
+    lent = ctypes.c_void_p.in_dll(library, "lent_threads")
+    lent.value = ctypes.cast(ours.share_work, ctypes.c_void_p).value
+    return library
 
 
-if __name__ == "__main__":
-    main()
+def checked_peers(row: Row, path: str) -> list[Peer]:
+    library = with_our_threads(path, row.library)
+    peers = [*pruning_peers(row, library), *quantization_peers(row, library)]
+    for one in peers:
+        if not one.agrees(one.run):
+            sys.exit(f"{row.work}/{row.dtype}: our result is not that of {one.name}")
+    return peers

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 THREADS = len(os.sched_getaffinity(0))
-SETS = {"avx512": 3, "avx2": 2, "neon": 1, "portable": 0}
 GGML_TYPES = {4: 2, 8: 8, -4: 39}
 
 library = ctypes.CDLL(sys.argv[1])

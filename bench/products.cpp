@@ -1,10 +1,10 @@
 // What products.py calls: our products, and on the same threads Eigen's and the plain read.
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <string>
 
+#include <secateur/benchmark/passes.hpp>
 #include <secateur/prepared.hpp>
 
 #include "eigen_products.hpp"
@@ -77,20 +77,14 @@ void multiply_layer(const sec::prepared_layer* layer, const float* in, std::int6
                 sec::tensor_view{out, {batch, layer->rows()}});
 }
 
-/// Reads each line of the bytes, in that many streams for each thread.
+/// Reads the bytes, in that many streams for each thread.
 void read_bytes(const std::byte* data, std::int64_t count, std::int64_t streams) {
-  static std::atomic<std::uint64_t> sink;
-  over_rows(count / 64, [&](std::int64_t first, std::int64_t lines) {
-    const std::int64_t length = lines / streams * 64;
-    std::uint64_t sum = 0;
-    for (const std::byte *at = data + first * 64, *end = at + length; at < end; at += 64) {
-      for (std::int64_t stream = 0; stream < streams; ++stream) {
-        __builtin_prefetch(at + stream * length + 4096 / streams);
-        sum += sec::detail::load<std::uint64_t>(at + stream * length);
-      }
-    }
-    sink += sum;
-  });
+  sec::detail::pass_regions regions;
+  regions.add({count, data});
+  const sec::detail::pass_form form{.streams = static_cast<int>(streams),
+                                    .distance = 4096 / streams,
+                                    .pieces = executor().threads()};
+  [[maybe_unused]] const volatile auto kept = sec::detail::run_pass(executor(), regions, form, 0);
 }
 
 void multiply_eigen_dense(const float* weights, const bench::eigen_operands* given) {

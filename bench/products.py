@@ -17,9 +17,9 @@ from functools import partial
 
 import product_forms as forms
 import torch
-from product_forms import SETS, Form, library
+from product_forms import Form, library
 from product_plot import Cell, draw
-from timing import COLUMNS, ROWS
+from rows import COLUMNS, ROWS, SETS
 
 SHAPES = [(ROWS, COLUMNS), (576, 1536), (768, 3072), (1000, 2049)]
 BATCHES = [1, 16, 64, 256]
@@ -137,7 +137,7 @@ def race(kind: Kind, w: torch.Tensor, x: torch.Tensor, dense: list[Contender]) -
     error = {0: 1e-5, 8: 0.02, 4: 0.15, -4: 0.15}[kind.bits]
     entered = warmed(entered, (x @ w.T).double(), error) + dense
     if len(x) == 1:
-        for streams in (1, 2, 4):
+        for streams in (1, 2, 4, 8):
             entered += enter("read", "read", partial(forms.read, size, streams), copies)
     for one in entered:
         one.times.clear()

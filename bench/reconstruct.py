@@ -20,7 +20,6 @@ from torch import Tensor
 
 SIZE, TOKENS, GROUP, ROUNDS = 2048, 8192, 128, 7
 #: The least speed-up over the peer, at its own work.
-TARGET = 2
 
 #: Takes copies of the weights and the statistic, and returns the new weights.
 Solver = Callable[[Tensor, Tensor], Tensor]
@@ -100,7 +99,7 @@ def main() -> None:
     ms = [statistics.median(own) for own in times.values()]
     for row, (name, solved) in enumerate(results.items()):
         errors = (f"{output_error(solved, dense.double(), gram):.4f}" for gram in (seen, unseen))
-        gain = f"{ms[0] / ms[1]:.2f} (target {TARGET})" if row == 1 else ""
+        gain = f"{ms[0] / ms[1]:.2f}" if row == 1 else ""
         print("| " + " | ".join([name, f"{ms[row]:.0f}", *errors, gain]) + " |")
 
 

@@ -36,12 +36,9 @@ def print_sizes(name: str, models: list[Any]) -> None:
     print(f"{name} has {after:,} parameters of {before:,}.")
 
 
-def print_times(case: str, models: list[Any], inputs: Tensor, target: float) -> None:
+def print_times(case: str, models: list[Any], inputs: Tensor) -> None:
     slow, fast = medians_ms(models, inputs)
-    print(
-        f"{case}: {fast:.1f} ms against {slow:.1f} ms dense, or {slow / fast:.2f} times faster "
-        f"(target {target})."
-    )
+    print(f"{case}: {fast:.1f} ms against {slow:.1f} ms dense, or {slow / fast:.2f} times faster.")
 
 
 def time_resnet() -> None:
@@ -57,7 +54,7 @@ def time_resnet() -> None:
         for batch in (1, 16):
             laid = [one.to(memory_format=layout) for one in models]
             case = f"Batch {batch} ({str(layout).removeprefix('torch.')})"
-            print_times(case, laid, images[:batch].contiguous(memory_format=layout), 2)
+            print_times(case, laid, images[:batch].contiguous(memory_format=layout))
 
 
 def time_transformer(family: str, inputs: Tensor) -> None:
@@ -68,7 +65,7 @@ def time_transformer(family: str, inputs: Tensor) -> None:
         secateur.shrink_transformer(small, mlp=0.5, heads=0.5, example=inputs[:1])
     print_sizes(f"{family} without half its MLP channels and heads", [dense, small])
     for batch in (1, len(inputs)):
-        print_times(f"Batch {batch}", [dense, small], inputs[:batch], 1.6)
+        print_times(f"Batch {batch}", [dense, small], inputs[:batch])
 
 
 def main() -> None:

@@ -1,9 +1,8 @@
 """Measures the command on a 1 GB checkpoint.
 
-Prints JSON. The arguments are the secateur command and a folder on the disk to measure.
+The arguments are the secateur command and a folder on the disk to measure.
 """
 
-import json
 import os
 import statistics
 import subprocess
@@ -64,7 +63,14 @@ def measure_checkpoint(secateur: str, folder: Path) -> dict[str, float]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory(dir=sys.argv[2]) as name:
-        json.dump(measure_checkpoint(sys.argv[1], Path(name)), sys.stdout)
+        found = measure_checkpoint(sys.argv[1], Path(name))
+    print(f"Copying a {found['bytes'] / 1e9:.2f} GB checkpoint durably: {found['copy_s']:.2f} s.")
+    for scope in ("tensor", "global"):
+        taken, peak = found[f"{scope}_s"], found[f"{scope}_bytes"]
+        print(
+            f"Pruning it with --scope {scope}: {taken:.2f} s, or {taken / found['copy_s']:.2f} "
+            f"copies, in {peak / 1e6:.0f} MB of private memory."
+        )
 
 
 if __name__ == "__main__":

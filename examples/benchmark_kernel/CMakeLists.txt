@@ -4,7 +4,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(benchmark_kernel CXX)
 if(NOT TARGET secateur::secateur)
-  find_package(secateur 0.1 REQUIRED)
+  find_package(secateur 0.2 REQUIRED)
 endif()
 
 add_executable(benchmark_kernel main.cpp)

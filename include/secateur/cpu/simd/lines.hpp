@@ -26,7 +26,7 @@ struct portable_lines {
   static constexpr bool can_bypass_cache = true;
   /// `to` is aligned to the lanes.
   static void store_past_cache(std::byte* to, const lanes& values) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to), reinterpret_cast<__m128i>(values));
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to), __m128i(values));
   }
   /// Makes those stores visible to other threads.
   static void fence() { _mm_sfence(); }
@@ -45,7 +45,7 @@ struct avx2_lines {
   using lanes = std::uint64_t __attribute__((vector_size(32)));
 
   [[SECATEUR_AVX2]] static void store_past_cache(std::byte* to, const lanes& values) {
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), reinterpret_cast<__m256i>(values));
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(values));
   }
 };
 
@@ -53,7 +53,7 @@ struct avx512_lines {
   using lanes = std::uint64_t __attribute__((vector_size(64)));
 
   [[SECATEUR_AVX512]] static void store_past_cache(std::byte* to, const lanes& values) {
-    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), reinterpret_cast<__m512i>(values));
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(values));
   }
 };
 
