@@ -28,8 +28,8 @@ void add_small(const std::string& name, trial (*make)(sec::cpu&, const tensor&))
       return made;
     });
   };
-  add_size(64, "", kit::warm(200));
-  add_size(512, "", kit::warm(20));
+  add_size(64, "", kit::warm(1000));
+  add_size(512, "", kit::warm(200));
   add_size(512, "_asleep", after_a_pause());
 }
 
