@@ -10,7 +10,7 @@ if(NOT PROJECT_IS_TOP_LEVEL AND outer_version STREQUAL "")
 endif()
 
 option(SECATEUR_BUILD_TESTS "Build the tests (needs doctest and nlohmann/json)" OFF)
-option(SECATEUR_BUILD_BENCH "Build the benchmarks (needs Google Benchmark)" OFF)
+option(SECATEUR_BUILD_BENCH "Build the benchmarks (the GPU's need Google Benchmark)" OFF)
 option(SECATEUR_BUILD_EXAMPLES "Build the secateur command (needs CLI11 and nlohmann/json)" OFF)
 option(SECATEUR_BUILD_COMPILED "Build secateur::compiled, which is shared under BUILD_SHARED_LIBS" OFF)
 option(SECATEUR_ENABLE_CUDA "Build the CUDA sources among those (needs nvcc)" OFF)

@@ -24,7 +24,9 @@ BUILD = "c++ -std=c++20 -DSECATEUR_COMPILED main.cpp $(pkg-config --cflags --lib
 NUMBER = re.compile(r"\d+\.\d+|\d+(?= KB)")
 #: What depends on the machine, or on the last bits of a language model.
 VARYING = re.compile(
-    r"[\d.]+ (?:ms|us|s|reads|threads)\b|avx512|avx2|neon|portable|(?<=a program that).*", re.DOTALL
+    r"[\d.]+ (?:ms|us|s|threads)\b|[\d.]+ limits \([\d.]+ to [\d.]+\)"
+    r"|avx512|avx2|neon|portable|(?<=a program that).*",
+    re.DOTALL,
 )
 
 
