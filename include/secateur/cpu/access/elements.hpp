@@ -121,7 +121,14 @@ void copy_strided(const std::byte* in, std::int64_t in_stride, std::byte* out,
     std::memcpy(out, in, static_cast<std::size_t>(count) * sizeof(Bits));
     return;
   }
-  for (std::int64_t i = 0; i < count; ++i) {
+  std::int64_t i = 0;
+  for (; i + 4 <= count; i += 4) {
+    SECATEUR_UNROLL
+    for (std::int64_t j = i; j < i + 4; ++j) {
+      store(out + j * out_stride * width<Bits>, load<Bits>(in + j * in_stride * width<Bits>));
+    }
+  }
+  for (; i < count; ++i) {
     store(out + i * out_stride * width<Bits>, load<Bits>(in + i * in_stride * width<Bits>));
   }
 }
@@ -222,6 +229,7 @@ SECATEUR_INLINE void blend_blocks(const std::byte* in, Bits significant, bit_rea
   std::int64_t i = 0;
   if (kept && first % 8 == 0) {
     for (const std::uint8_t* bits = kept.byte_of(first); i + 64 <= count; i += 64, bits += 8) {
+      prefetch<8>(bits, stream_distance / 8);
       prefetch<64 * sizeof(Bits)>(in + i * width<Bits>, ahead);
       block_of<Isa, Bits>(in + i * width<Bits>, significant)
           .store_kept(out + i * width<Bits>, load<std::uint64_t>(bits), fill);

@@ -65,6 +65,7 @@ SECATEUR_INLINE void copy_wide_columns(Isa isa, bit_matrix in, std::uint64_t* ou
     const __m256i factors = _mm256_broadcastsi128_si256(_mm_load_si128(both + 1));
     const std::uint8_t* in = matrix.bits.byte_of(matrix.first + column);
     for (std::int64_t row = 0; row < rows; row += 32, in += 4 * step) {
+      prefetch<64>(in, stream_distance / 2);
       __m256i lanes[2];
       SECATEUR_UNROLL
       for (std::int64_t i = 0; i < 2; ++i) {
