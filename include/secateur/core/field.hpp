@@ -30,6 +30,11 @@ struct unchanged {
   }
 };
 
+/// Whether a term is the square of the product of its operands. Executors may then skip roundings
+/// that change nothing.
+template <class Term>
+inline constexpr bool squares_product = false;
+
 /// The compile-time form of common_dtype; void stands for a type known only at run time.
 template <class First, class... Rest>
 using common_element = std::conditional_t<

@@ -13,6 +13,9 @@ struct square {
   SECATEUR_HD constexpr double operator()(double value) const { return value * value; }
 };
 
+template <>
+inline constexpr bool squares_product<square> = true;
+
 struct square_root {
   SECATEUR_HD double operator()(double value) const { return std::sqrt(value); }
 };

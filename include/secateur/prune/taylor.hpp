@@ -40,6 +40,9 @@ struct taylor_term {
   }
 };
 
+template <>
+inline constexpr bool squares_product<taylor_term> = true;
+
 template <class Operands>
 using taylor_field = std::variant<mapped_field<Operands, taylor_magnitude, square>,
                                   summed_field<Operands, taylor_term>,

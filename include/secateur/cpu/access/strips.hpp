@@ -22,6 +22,26 @@ struct strip {
   std::int64_t extents[max_rank] = {};  ///< Of the units on the slower axes.
 };
 
+/// How many lines, of all operands together, a kernel reads side by side.
+inline constexpr int line_streams = 8;
+
+/// Evenly spaced lines that a kernel takes together, block of columns by block. All is in elements.
+struct line_group {
+  /// How many bytes ahead of a column to prefetch: along its line, and then in the next group.
+  template <class T>
+  [[nodiscard]] SECATEUR_INLINE std::int64_t distance(std::int64_t column) const {
+    constexpr std::int64_t size = sizeof(T);
+    constexpr std::int64_t lead = 1024 / size;
+    return size * (width <= lead ? ahead : column + lead < width ? lead : ahead + lead - width);
+  }
+
+  std::int64_t first;
+  std::int64_t width;
+  std::int64_t lines;
+  std::int64_t step;
+  std::int64_t ahead;  ///< From `first` to the group that is worth prefetching.
+};
+
 /// Cuts a tiling into strips.
 class strip_layout : merged_tiling {
  public:
@@ -31,6 +51,8 @@ class strip_layout : merged_tiling {
   [[nodiscard]] std::int64_t run() const { return blocks[0]; }
   /// The distance between consecutive lines, in elements, except where a slower axis steps.
   [[nodiscard]] std::int64_t line_step() const { return sizes[0]; }
+  /// The elements of the whole tensor.
+  [[nodiscard]] std::int64_t size() const { return steps[rank - 1] * sizes[rank - 1]; }
 
   /// The longest strip of at most `most` units that starts with `unit`.
   [[nodiscard]] strip strip_at(std::int64_t unit, std::int64_t most) const {
@@ -61,6 +83,21 @@ class strip_layout : merged_tiling {
     return start + line * steps[rank - 1];
   }
 
+  /// Calls `visit(line_group)` for all the lines of a strip in order, up to `most` at a time.
+  template <class Visitor>
+  void for_each_group(const strip& units, std::int64_t most, const Visitor& visit) const {
+    // Narrow lines are little work, and one group on would be too late to prefetch.
+    const std::int64_t groups_ahead = std::max<std::int64_t>(1024 / (most * units.width), 1);
+    const std::int64_t even = rank > 2 ? units.extents[1] : units.lines;
+    for (std::int64_t line = 0; line < units.lines; line += even) {
+      const std::int64_t start = line_start(units, line);
+      for (std::int64_t i = 0; i < even; i += most) {
+        visit(line_group{start + i * line_step(), units.width, std::min(most, even - i),
+                         line_step(), groups_ahead * most * line_step()});
+      }
+    }
+  }
+
   /// The first unit on the line of the whole tensor that has this index.
   [[nodiscard]] std::int64_t first_unit_of_line(std::int64_t line) const {
     std::int64_t unit = 0;
@@ -77,7 +114,7 @@ class strip_layout : merged_tiling {
   friend class unit_cursor;
 };
 
-/// Narrows a strip to one of `parts` pieces: some of its lines, or else a stretch of its only line.
+/// Narrows a strip to one of `parts` pieces: some of its lines, or else a stretch of its only unit.
 inline strip part_of(const strip_layout& layout, strip whole, std::int64_t part,
                      std::int64_t parts) {
   const int slowest =
@@ -86,8 +123,9 @@ inline strip part_of(const strip_layout& layout, strip whole, std::int64_t part,
                            .base() -
                        whole.extents - 1);
   std::int64_t& extent = slowest > 0 ? whole.extents[slowest] : whole.width;
-  const std::int64_t step =
-      slowest > 0 ? ceil_div(extent, parts) : round_up(ceil_div(extent, parts), tile_size);
+  const std::int64_t step = slowest > 0       ? ceil_div(extent, parts)
+                            : whole.units > 1 ? extent
+                                              : round_up(ceil_div(extent, parts), tile_size);
   const std::int64_t start = std::min(extent, part * step);
   const std::int64_t length = std::min(step, extent - start);
   if (length == 0) {
@@ -105,7 +143,7 @@ inline strip part_of(const strip_layout& layout, strip whole, std::int64_t part,
 }
 
 /// Shares out a pass over units. Strips hold up to `batch` units and, where they are few and large,
-/// are cut into `parts` pieces. Nothing here depends on the executor, so neither do sums.
+/// are cut into `parts` pieces. Those do not depend on the executor, so neither do sums.
 struct strip_plan {
   strip_plan(const tiling& tiles, std::int64_t most_units)
       : layout(tiles),
@@ -115,6 +153,22 @@ struct strip_plan {
         batches(ceil_div(units, batch)),
         parts(std::clamp<std::int64_t>(
             std::min({batch * unit_size >> 16, unit_size >> 9, 256 / batches}), 1, 256)) {}
+
+  /// Joins strips up to about 16,384 elements while every thread still has work, since memory gives
+  /// long stretches of a line much faster than short ones. The parts stay as they are.
+  void widen(cpu& ex) {
+    constexpr std::int64_t widest = 1 << 14;
+    const std::int64_t shares =
+        ex.threads() == 1 ? 1 : ceil_div(4 * std::int64_t{ex.threads()}, parts);
+    const std::int64_t wanted = std::max(shares, ceil_div(units, ceil_div(widest, layout.run())));
+    batch = std::max(batch, ceil_div(units, wanted));
+    batches = ceil_div(units, batch);
+  }
+
+  /// The width of the widest strip, in whole blocks of 64.
+  [[nodiscard]] std::int64_t padded_width() const {
+    return round_up(std::min(batch * layout.run(), layout.line_step()), 64);
+  }
 
   [[nodiscard]] work_split work(cpu& ex) const {
     return {ex, batches * parts, batch * unit_size / parts};

@@ -39,6 +39,17 @@ struct operand_tiles {
     }
   }
 
+  /// Makes a whole block of the elements [first, last). Copies of the first fill it up, so that a
+  /// functor sees no value that the tensors lack.
+  void keep_last_block(std::int64_t first, std::int64_t last) {
+    for (std::size_t i = 0; i < Operands::count; ++i) {
+      std::memmove(buffers[i], data[i] + first * width<T>,
+                   static_cast<std::size_t>(last - first) * sizeof(T));
+      std::fill(buffers[i] + (last - first), buffers[i] + 64, T(buffers[i][0]));
+      data[i] = bytes_of(buffers[i]);
+    }
+  }
+
   const std::byte* data[Operands::count];
   alignas(64) T buffers[Operands::count][tile_size];
 };
@@ -53,36 +64,27 @@ SECATEUR_INLINE void update_block(Out* __restrict out, const Update& update,
   }
 }
 
-template <class Isa, class T, bool Fold, class Out, class Update, class... Pointers>
-SECATEUR_INLINE void evaluate_blocks(Out* out, std::int64_t count, std::int64_t ahead,
-                                     const Update& update, Pointers... inputs) {
-  // A local copy can live in registers.
-  alignas(64) Out lanes[Fold ? 64 : 1];
-  if constexpr (Fold) {
-    std::memcpy(lanes, out, sizeof lanes);
-  }
+template <class Isa, class T, class Out, class Update, class... Pointers>
+SECATEUR_INLINE void evaluate_blocks(Out* out, std::int64_t count, const Update& update,
+                                     Pointers... inputs) {
   std::int64_t i = 0;
   for (; i + 64 <= count; i += 64) {
-    (prefetch_line<64 * sizeof(T)>(inputs + i * width<T>, ahead), ...);
-    update_block(Fold ? lanes : out + i, update, real_block<Isa, T>(inputs + i * width<T>)...);
-  }
-  if constexpr (Fold) {
-    std::memcpy(out, lanes, sizeof lanes);
+    (prefetch<64 * sizeof(T)>(inputs + i * width<T>), ...);
+    update_block(out + i, update, real_block<Isa, T>(inputs + i * width<T>)...);
   }
   for (; i < count; ++i) {
-    update(out[Fold ? i & 63 : i], static_cast<real_of<T>>(load<T>(inputs + i * width<T>))...);
+    update(out[i], static_cast<real_of<T>>(load<T>(inputs + i * width<T>))...);
   }
 }
 
-/// Calls `update(out[i], operands[i]...)` for each i below `count`, or with `out[i % 64]` if
-/// `Fold`. The caller will next read `ahead` bytes further on. The portable set, which has no
+/// Calls `update(out[i], operands[i]...)` for each i below `count`. The portable set, which has no
 /// instruction to widen 16-bit types, must be given them as floats.
-template <bool Fold = false, class T, class Operands, class Out, class Update>
+template <class T, class Operands, class Out, class Update>
 void evaluate(instruction_set set, const operand_tiles<T, Operands>& tiles, std::int64_t count,
-              const Update& update, Out* out, std::int64_t ahead = stream_distance) {
+              const Update& update, Out* out) {
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     const auto kernel = [&](auto isa) {
-      evaluate_blocks<decltype(isa), T, Fold>(out, count, ahead, update, tiles.data[I]...);
+      evaluate_blocks<decltype(isa), T>(out, count, update, tiles.data[I]...);
     };
     if constexpr (std::is_same_v<T, double>) {
       portable::enter(kernel);  // weights are seldom double, so one loop serves
