@@ -259,6 +259,42 @@ TEST_CASE("histograms are exact, whatever the order of batches and merges") {
       });
 }
 
+TEST_CASE("a histogram stays exact when its bins widen in the middle of a batch") {
+  for (int i = 0; i < 12; ++i) {
+    CAPTURE(i);
+    random source(9500 + i);
+    const sec::dtype type = dense_dtype(i);
+    // Every 1500 values the scale jumps, up or down, at times by more bits than a bin's number has.
+    const int reach = type == sec::dtype::float16 ? 12 : source.pick({3, 120});
+    std::vector<double> values(12345);
+    int exponent = -reach;
+    for (std::size_t e = 0; e < values.size(); ++e) {
+      exponent = e % 1500 == 1499 ? static_cast<int>(source.between(-reach, reach)) : exponent;
+      values[e] = std::ldexp(source.normal(), exponent) * (source.chance(0.2) ? 0 : 1);
+    }
+    values[source.between(0, 12344)] = infinity;
+    const tensor input(values, {12345}, type);
+    values = input.values();
+    const flags kept = i < 6 ? flags(values.size(), true) : any_flags(source, input.size());
+    guarded_mask bits(input.shape(), kept);
+    sample seen;
+    for (std::size_t e = 0; e < values.size(); ++e) {
+      if (kept[e] && std::isfinite(values[e])) {
+        seen.push_back(static_cast<float>(values[e]));
+      }
+    }
+    for (auto& [name, ex] : executors()) {
+      INFO(name);
+      sec::observer watcher{ex, sec::percentile{.bins = 256}, sec::int_grid{}};
+      watcher.update(ex, sec::masked{input.view(), bits.view()});
+      CHECK((counts_in(watcher) == counts_of(seen, 256)));
+      CHECK(watcher.range(ex) == range_of(seen));
+      CHECK(watcher.non_finite(ex) + std::ssize(seen) ==
+            std::count(kept.begin(), kept.end(), true));
+    }
+  }
+}
+
 /// By sorting. With a `width`, each end moves out to the edge of its bin.
 sec::value_range percentile_of(const sample& values, int percent, bool symmetric, double width) {
   const sec::value_range all = range_of(values);

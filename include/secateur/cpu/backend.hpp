@@ -349,13 +349,14 @@ struct cpu_primitives {
     *non_finite = find_unit_ranges(ex, in, units, ranges);
   }
 
-  /// Calls `cover(unit)`, after which `ranges` holds the unit's values, and then adds them to the
-  /// unit's 2 * bins counts. Nothing fails after the first call.
+  /// Does `find_ranges` into `batch`, and adds each unit's values to its 2 * bins counts. Before it
+  /// adds any it calls `cover(unit)`, which widens `ranges` and the counts to what `batch` holds so
+  /// far. Nothing fails after the first call.
   template <class Cover>
   static void count_bins(cpu& ex, const masked_input<host>& in, const tiling& units,
                          const Cover& cover, const value_range* ranges, int bins,
-                         std::int64_t* counts) {
-    count_unit_bins(ex, in, units, cover, ranges, bins, counts);
+                         std::int64_t* counts, value_range* batch, std::int64_t* non_finite) {
+    *non_finite = count_unit_bins(ex, in, units, {cover, ranges, bins, counts, batch});
   }
 
   /// Calls `use(unit, values, count)` with the values of each unit, in row-major order.

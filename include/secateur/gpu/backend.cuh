@@ -304,7 +304,8 @@ struct primitives {
   template <class Cover>
   static void count_bins(gpu& ex, const masked_input<device>& in, const tiling& units,
                          const Cover& cover, const value_range* ranges, int bins,
-                         std::int64_t* counts) {
+                         std::int64_t* counts, value_range* batch, std::int64_t* non_finite) {
+    find_ranges(ex, in, units, batch, non_finite);
     const bin_counting counting = plan_counting(ex, in, units, ranges, bins, counts);
     launch_each(ex, units.grid().size(), cover);
     count_unit_bins(ex, counting);

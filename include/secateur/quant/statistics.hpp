@@ -100,17 +100,19 @@ struct add_count {
   SECATEUR_HD void operator()(std::int64_t /*index*/) const { *total += *more; }
 };
 
-/// Turns a batch's ranges into the observer's next ones.
-template <class Policy>
+/// Writes the observer's next ranges over the batch's or, if `Direct`, over its own.
+template <class Policy, bool Direct = false>
 struct next_range {
   Policy policy;
-  const value_range* held;
+  value_range* held;
   value_range* batch;
 
   SECATEUR_HD void operator()(std::int64_t unit) const {
-    if (!held[unit].empty()) {
-      batch[unit] = batch[unit].empty() ? held[unit] : policy.update(held[unit], batch[unit]);
-    }
+    const value_range before = held[unit];
+    const value_range more = batch[unit];
+    (Direct ? held : batch)[unit] = before.empty() ? more
+                                    : more.empty() ? before
+                                                   : policy.update(before, more);
   }
 };
 
@@ -237,15 +239,20 @@ void observe(Executor& ex, const Policy& policy, const any_grid& grid, const sta
   typename ops::scratch scratch(ex);
   auto* const batch = scratch.template take<value_range>(held.units);
   auto* const non_finite = scratch.template take<std::int64_t>(1);
-  ops::find_ranges(ex, input, units, batch, non_finite);
   if constexpr (range_policy<Policy>) {
-    ops::for_each(ex, held.units, 4, next_range<Policy>{policy, held.ranges(), batch});
-    ops::copy_bytes(ex, batch, static_cast<std::size_t>(held.units) * sizeof(value_range),
-                    held.ranges());
+    // A user's policy may throw, so its results wait until all are there.
+    constexpr bool direct = std::same_as<Policy, min_max> || std::same_as<Policy, moving_average>;
+    ops::find_ranges(ex, input, units, batch, non_finite);
+    ops::for_each(ex, held.units, 4, next_range<Policy, direct>{policy, held.ranges(), batch});
+    if constexpr (!direct) {
+      ops::copy_bytes(ex, batch, static_cast<std::size_t>(held.units) * sizeof(value_range),
+                      held.ranges());
+    }
   } else if (!held.chooses) {
     ops::count_bins(ex, input, units, cover_batch{held, batch, nullptr}, held.ranges(), held.bins,
-                    held.counts(0));
+                    held.counts(0), batch, non_finite);
   } else if constexpr (searches_values<Policy>) {
+    ops::find_ranges(ex, input, units, batch, non_finite);
     auto* const chosen = scratch.template take<value_range>(held.units);
     auto* const whole = scratch.template take<value_range>(1);
     find_range_of_all(ex, grid, batch, held.units, whole);

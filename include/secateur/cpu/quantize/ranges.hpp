@@ -8,6 +8,7 @@
 #include "secateur/core/range.hpp"
 #include "secateur/cpu/access/blocks.hpp"
 #include "secateur/cpu/access/strips.hpp"
+#include "secateur/cpu/quantize/extremes.hpp"
 
 namespace SECATEUR_NAMESPACE {
 namespace detail {
@@ -18,10 +19,7 @@ template <class Visitor>
 void for_each_piece(const masked_input<host>& in, const strip_layout& layout, const strip& units,
                     const Visitor& visit) {
   tile_reader reader(in.values, kept_of(in));
-  const std::int64_t line_bytes = layout.line_step() * size_of(in.values.dtype());
-  const std::int64_t ahead = units.lines > 1 && units.width <= tile_size
-                                 ? std::max(line_bytes, stream_distance / line_bytes * line_bytes)
-                                 : stream_distance;
+  const std::int64_t ahead = distance_in(layout, units, size_of(in.values.dtype()));
   for (std::int64_t line = 0; line < units.lines; ++line) {
     const std::int64_t start = layout.line_start(units, line);
     for (std::int64_t column = 0; column < units.width; column += tile_size) {
@@ -31,17 +29,19 @@ void for_each_piece(const masked_input<host>& in, const strip_layout& layout, co
   }
 }
 
-/// A block as floats, with NaN for what is pruned or lies past `count`. Adds those to `ignored`.
+inline constexpr float not_a_number = bit_cast<float>(0x7fc00000);
+
+/// A block as floats, with `fill` for what is pruned or lies past `count`. Adds those to `ignored`.
 template <class Isa>
 SECATEUR_INLINE const std::byte* load_observed(const block_source& source, std::int64_t index,
                                                std::int64_t count, float* buffer,
-                                               std::int64_t& ignored) {
+                                               std::int64_t& ignored, float fill = not_a_number) {
   std::uint64_t kept = ~std::uint64_t{0};
   if (source.kept || count - index < 64) {
     kept = kept_at(source, index) & low_bits(count - index);
     ignored += std::popcount(~kept);
   }
-  return load_block<Isa, float>(source, index, kept, bit_cast<float>(0x7fc00000), buffer);
+  return load_block<Isa, float>(source, index, kept, fill, buffer);
 }
 
 /// The lowest and highest value in each column.
@@ -87,10 +87,17 @@ SECATEUR_INLINE std::int64_t range_blocks(block_source source, std::int64_t coun
   return total - ignored;
 }
 
+inline std::int64_t fill_columns(instruction_set set, const block_source& source,
+                                 std::int64_t count, bool fold, bool fresh,
+                                 range_columns& columns) {
+  return dispatch(set, [&](auto isa) {
+    return range_blocks<decltype(isa)>(source, count, fold, fresh, columns);
+  });
+}
+
 /// Joins the columns in pairs for as long as no pair spans two runs, and then one by one.
-template <class Isa>
-SECATEUR_INLINE void join_columns(range_columns& columns, std::int64_t count, std::int64_t run,
-                                  value_range* out) {
+SECATEUR_INLINE void join_pairs(range_columns& columns, std::int64_t count, std::int64_t run,
+                                value_range* out) {
   for (; run % 2 == 0; run /= 2, count = (count + 1) / 2) {
     const std::int64_t padded = (count + 31) & ~31;
     std::fill(columns.lows + count, columns.lows + padded, value_range{}.low);
@@ -116,108 +123,102 @@ SECATEUR_INLINE void join_columns(range_columns& columns, std::int64_t count, st
   }
 }
 
-/// The range of 64 or more stored numbers, from their bits, which order as magnitudes do on each
-/// side of zero. If any of them is not finite, neither is one of its ends.
-template <class T>
-SECATEUR_INLINE value_range range_from_bits(const std::byte* data, std::int64_t count) {
-  using signed_bits = bits_of<T>;
-  using unsigned_bits = std::make_unsigned_t<signed_bits>;
-  auto signed_max = load<signed_bits>(data);
-  auto unsigned_max = load<unsigned_bits>(data);
-  auto unsigned_min = unsigned_max;
-  const auto take = [&](const std::byte* from, std::uint32_t blocks) {
-    for (std::size_t i = 0; i < std::size_t{blocks} * 64; ++i) {
-      const auto bits = load<unsigned_bits>(from + i * sizeof(T));
-      signed_max = at_least(signed_max, static_cast<signed_bits>(bits));
-      unsigned_max = at_least(unsigned_max, bits);
-      unsigned_min = at_most(unsigned_min, bits);
-    }
+inline void join_columns(instruction_set set, range_columns& columns, std::int64_t count,
+                         std::int64_t run, value_range* out) {
+  dispatch(set, [&](auto /*isa*/) { join_pairs(columns, count, run, out); });
+}
+
+/// Calls `visit` with the integer that is as wide as a type of 16 or 32 bits.
+template <class Visitor>
+bool visit_bits(dtype type, const Visitor& visit) {
+  return type == dtype::float32 ? visit(std::int32_t{}) : visit(std::int16_t{});
+}
+
+/// The range of one piece. Adds to `non_finite` how many of its elements are not.
+inline value_range range_of_piece(instruction_set set, block_source source, std::int64_t count,
+                                  std::int64_t& non_finite) {
+  value_range range;
+  source.ahead = 0;
+  const auto by_bits = [&]<class Bits>(Bits /*unused*/) {
+    return join_runs<Bits>(set, source, count, count, true, &range);
   };
-  take(data, static_cast<std::uint32_t>(count / 64));
-  if (count % 64 != 0) {
-    take(data + (count - 64) * width<T>, 1);
+  if (source.type == dtype::float64 || !visit_bits(source.type, by_bits)) {
+    range = {};
+    range_columns columns;
+    non_finite += fill_columns(set, source, count, true, true, columns);
+    join_columns(set, columns, 64, 64, &range);
   }
-  return {
-      bit_cast<T>(static_cast<signed_bits>(unsigned_max) < 0 ? unsigned_max : unsigned_min) + 0.0F,
-      (signed_max < 0 ? bit_cast<T>(unsigned_min) : bit_cast<T>(signed_max)) + 0.0F};
+  return range;
 }
 
-/// Joins an unmasked piece into `ranges`, one for every `run` elements. Returns false, perhaps part
-/// of the way through, if it needs the care of `range_blocks`.
-template <class T>
-SECATEUR_INLINE bool join_runs(block_source source, std::int64_t count, std::int64_t run,
-                               value_range* ranges) {
-  constexpr std::int64_t step = 1024 / width<T>;
-  for (std::int64_t start = 0; start < count; start += run, ++ranges) {
-    const std::int64_t end = std::min(count, start + run);
-    if (end - start < 64) {
-      return false;
-    }
-    for (std::int64_t next = start; next < end; next += step) {
-      const std::int64_t first = std::min(next, end - 64);
-      const std::int64_t length = std::min(step, end - first);
-      for (std::int64_t i = 0; i < length; i += 64) {
-        prefetch<64 * sizeof(T)>(source.data + (first + i) * width<T>, source.ahead);
-      }
-      const value_range own = range_from_bits<T>(source.data + first * width<T>, length);
-      if (!is_finite(own.low) || !is_finite(own.high)) {
-        return false;
-      }
-      *ranges = ranges->joined(own);
-    }
+/// The ranges of a strip of any width, whatever it holds. Returns how many elements are not finite.
+inline std::int64_t find_with_care(instruction_set set, const masked_input<host>& in,
+                                   const strip_layout& layout, const strip& units,
+                                   value_range* ranges) {
+  const std::int64_t run = layout.run();
+  const bool fold = run > 512 || (run >= 64 && run % 16 != 0);
+  const std::int64_t most = fold ? 1 : tile_size / run;
+  std::fill_n(ranges, units.units, value_range{});
+  std::int64_t found = 0;
+  for (std::int64_t unit = 0; unit < units.units; unit += most) {
+    strip some = units;
+    some.first_element += unit * run;
+    some.width = std::min(most * run, units.width - unit * run);
+    range_columns columns;
+    bool fresh = true;
+    for_each_piece(in, layout, some,
+                   [&](const block_source& source, std::int64_t, std::int64_t count) {
+                     found += fill_columns(set, source, count, fold, fresh, columns);
+                     fresh = false;
+                   });
+    join_columns(set, columns, fold ? 64 : some.width, fold ? 64 : run, ranges + unit);
   }
-  return true;
-}
-
-template <class Isa>
-SECATEUR_INLINE bool join_runs_of_any_type(block_source source, std::int64_t count,
-                                           std::int64_t run, value_range* ranges) {
-  return source.type == dtype::float32    ? join_runs<float>(source, count, run, ranges)
-         : source.type == dtype::bfloat16 ? join_runs<bfloat16>(source, count, run, ranges)
-                                          : join_runs<half>(source, count, run, ranges);
+  return found;
 }
 
 /// Returns how many unpruned elements are not finite.
 template <class Input>
 std::int64_t find_unit_ranges(cpu& ex, const Input& in, const tiling& units, value_range* out) {
   const std::int64_t run = strip_layout(units).run();
-  const bool fold = run > 512 || (run >= 64 && run % 16 != 0);
-  const bool by_bits = run >= 64 && in.kept == nullptr && in.values.dtype() != dtype::float64;
-  const strip_plan plan(units, fold ? 1 : tile_size / run);
+  strip_plan plan(units, std::max<std::int64_t>(tile_size / run, 1));
+  if (in.values.is_contiguous()) {
+    plan.widen(ex);
+  }
+  // Short runs have three extremes for each column, which pays only over several lines.
+  const bool by_columns = run < 64 && plan.unit_size >= 4 * run && in.values.is_contiguous();
+  const bool by_runs = run >= 64 || (run * size_of(in.values.dtype()) % 64 == 0 &&
+                                     in.kept == nullptr && in.values.is_contiguous());
+  const bool by_bits = (by_runs || by_columns) && in.values.dtype() != dtype::float64;
+  const std::int64_t room = by_columns ? 3 * plan.padded_width() * size_of(in.values.dtype()) : 0;
+  const work_split work = plan.work(ex);
   scratch_scope scratch(ex);
+  auto* const columns = scratch.take<std::byte>(work.workers * room);
   auto* const later_parts = scratch.take<value_range>((plan.parts - 1) * plan.units);
   std::atomic<std::int64_t> non_finite = 0;
-  parallel_for(ex, plan.work(ex), [&](int, std::int64_t first, std::int64_t last) {
-    std::int64_t found = 0;
+  parallel_for(ex, work, [&](int worker, std::int64_t first, std::int64_t last) {
+    const instruction_set set = ex.instructions();
     plan.for_each_strip(first, last, [&](std::int64_t part, const strip& some) {
       value_range* const ranges =
           (part == 0 ? out : later_parts + (part - 1) * plan.units) + some.first_unit;
-      std::fill_n(ranges, some.units, value_range{});
-      range_columns columns;
-      bool fresh = true;
-      for_each_piece(
-          in, plan.layout, some, [&](const block_source& source, std::int64_t, std::int64_t count) {
-            if (by_bits && dispatch(ex.instructions(), [&](auto isa) {
-                  return join_runs_of_any_type<decltype(isa)>(source, count, run, ranges);
-                })) {
-              return;
-            }
-            found += dispatch(ex.instructions(), [&](auto isa) {
-              return range_blocks<decltype(isa)>(source, count, fold, fresh, columns);
-            });
-            fresh = false;
-          });
-      if (!fresh) {
-        dispatch(ex.instructions(), [&](auto isa) {
-          join_columns<decltype(isa)>(columns, fold ? 64 : some.width, fold ? 64 : run, ranges);
-        });
+      const auto find_by_bits = [&]<class Bits>(Bits /*unused*/) {
+        return by_columns ? find_in_columns<Bits>(set, in, plan.layout, some,
+                                                  columns + worker * room, ranges)
+                          : find_in_runs<Bits>(set, in, plan.layout, some, ranges);
+      };
+      if (some.lines == 0) {
+        std::fill_n(ranges, some.units, value_range{});
+      } else if (!by_bits || !visit_bits(in.values.dtype(), find_by_bits)) {
+        non_finite += find_with_care(set, in, plan.layout, some, ranges);
       }
     });
-    non_finite += found;
   });
-  for (std::int64_t i = 0; i < (plan.parts - 1) * plan.units; ++i) {
-    out[i % plan.units] = out[i % plan.units].joined(later_parts[i]);
-  }
+  const work_split joining(ex, plan.parts > 1 ? plan.units : 0, 8 * plan.parts);
+  parallel_for(ex, joining, [&](int, std::int64_t first, std::int64_t last) {
+    for (std::int64_t part = 1; part < plan.parts; ++part) {
+      std::transform(out + first, out + last, later_parts + (part - 1) * plan.units + first,
+                     out + first, [](value_range a, value_range b) { return a.joined(b); });
+    }
+  });
   return non_finite;
 }
 
