@@ -7,6 +7,7 @@
 
 #include "secateur/core/field.hpp"
 #include "secateur/cpu/access/elements.hpp"
+#include "secateur/cpu/simd/differences.hpp"
 
 // Sums of pairwise distances, by direct subtraction: a Gram matrix cancels on near-duplicate
 // filters, which are the ones that FPGM looks for. Each pair of panels is computed once.
@@ -24,10 +25,12 @@ inline constexpr std::int64_t distance_lanes = 16;
 inline constexpr std::int64_t panel_stride = panel_columns + distance_lanes;
 
 /// Adds the squared distances between `Rows` rows of `a` and `Columns` rows of `b` to `squares`.
-template <class Vector, int Rows, int Columns, class Real>
+template <class Isa, class Vector, int Rows, int Columns, class Real>
 SECATEUR_INLINE void add_square_tile(const Real* a, const Real* b, std::int64_t length,
                                      double* squares) {
   constexpr std::int64_t step = sizeof(Vector) / sizeof(Real);
+  const volatile float hidden = 1;
+  const float one = hidden;
   alignas(64) Real lanes[Rows][Columns][distance_lanes];
   for (std::int64_t lane = 0; lane < distance_lanes; lane += step) {
     Vector sums[Rows][Columns] = {};
@@ -43,7 +46,10 @@ SECATEUR_INLINE void add_square_tile(const Real* a, const Real* b, std::int64_t 
         std::memcpy(&left, a + i * panel_stride + k, sizeof left);
         SECATEUR_UNROLL
         for (int j = 0; j < Columns; ++j) {
-          const Vector difference = left - right[j];
+          Vector difference = left - right[j];
+          if (j % 2 == 1) {
+            subtract_as_product(Isa{}, left, right[j], one, difference);
+          }
           const Vector square = difference * difference;
           sums[i][j] += square;
         }
@@ -55,6 +61,7 @@ SECATEUR_INLINE void add_square_tile(const Real* a, const Real* b, std::int64_t 
       std::memcpy(&lanes[i / Columns][i % Columns][lane], &sum, sizeof sum);
     }
   }
+  SECATEUR_UNROLL
   for (int i = 0; i < Rows * Columns; ++i) {
     const Real* const own = lanes[i / Columns][i % Columns];
     Real four[4];
@@ -65,6 +72,7 @@ SECATEUR_INLINE void add_square_tile(const Real* a, const Real* b, std::int64_t 
   }
 }
 
+/// Of a panel with itself, it leaves out most pairs below the diagonal.
 template <class Isa, class Real>
 SECATEUR_INLINE void add_squares(const Real* a, std::int64_t a_rows, const Real* b,
                                  std::int64_t b_rows, std::int64_t length, double* squares) {
@@ -72,9 +80,9 @@ SECATEUR_INLINE void add_squares(const Real* a, std::int64_t a_rows, const Real*
       std::conditional_t<std::is_same_v<Real, float>, typename Isa::floats, typename Isa::doubles>;
   constexpr int columns = Isa::registers / 8;
   for (std::int64_t i = 0; i < a_rows; i += 4) {
-    for (std::int64_t j = 0; j < b_rows; j += columns) {
-      add_square_tile<vector, 4, columns>(a + i * panel_stride, b + j * panel_stride, length,
-                                          squares + i * panel_rows + j);
+    for (std::int64_t j = a == b ? i : 0; j < b_rows; j += columns) {
+      add_square_tile<Isa, vector, 4, columns>(a + i * panel_stride, b + j * panel_stride, length,
+                                               squares + i * panel_rows + j);
     }
   }
 }
@@ -131,6 +139,11 @@ class filter_panels {
       dispatch(set_, [&](auto isa) {
         add_squares<decltype(isa)>(a, rows(p), b, rows(q), columns, squares);
       });
+    }
+    for (std::int64_t i = 0; p == q && i < rows(p); ++i) {
+      for (std::int64_t j = 0; j < i; ++j) {
+        squares[i * panel_rows + j] = squares[j * panel_rows + i];
+      }
     }
     const double least = static_cast<double>(length()) * 0x1p-100;
     bool enough = true;
