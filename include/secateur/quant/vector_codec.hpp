@@ -173,7 +173,6 @@ class vector_op {
  public:
   using scale = vector_scale<Vector>;
   using real = typename Vector::element;
-  static constexpr bool on_float_grid = Floats;
   static constexpr auto missing = no_code_bit<real>;
 
   SECATEUR_INLINE explicit vector_op(const element_op<Op>& op)

@@ -4,14 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <type_traits>
 
 #include "secateur/cpu/access/blocks.hpp"
 #include "secateur/cpu/quantize/scale_spans.hpp"
 #include "secateur/cpu/simd/vectors_x86.hpp"
 
-// The one loop in which an op meets elements. Four registers are read, masked, scaled, worked on
-// and written before the next four. The dtype, the mask and the width of codes are branches inside
+// The one loop in which an op meets elements. A step's registers are read, masked, scaled, worked
+// on and written before the next. The dtype, the mask and the width of codes are branches inside
 // it, which always go the same way and multiply no templates.
 
 namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE {
@@ -40,59 +42,71 @@ struct span_form {
 /// What a kernel reads or writes.
 enum class span_data : std::uint8_t { values, values_and_gradients, codes, sums };
 
+/// Moves one step's registers from and to memory. The branches are laid out for bfloat16, which has
+/// the least time to spare.
 template <class Vector>
 class span_access {
  public:
   using integers = typename Vector::integers;
   static constexpr std::int64_t size = Vector::size;
+  /// The registers of a step: a whole block, unless they are too small for that.
+  static constexpr std::int64_t count = size == 8 ? 8 : 4;
 
-  SECATEUR_INLINE static void read(const span_job& job, int which, std::int64_t i, Vector* four) {
-    if (sizeof(real) == 8 || job.type == dtype::float32) {
-      const std::byte* const data = job.in[which] + i * width<real>;
-      prefetch<4 * sizeof(Vector)>(data, job.ahead);
-      SECATEUR_UNROLL
-      for (std::size_t k = 0; k < 4; ++k) {
-        std::memcpy(&four[k].lanes, data + k * sizeof(Vector), sizeof(Vector));
-      }
-    } else if constexpr (sizeof(real) == 4) {
-      const std::byte* const data = job.in[which] + i * 2;
-      prefetch<2 * sizeof(Vector)>(data, job.ahead);
-      job.type == dtype::bfloat16 ? widen<bfloat16>(data, four) : widen<half>(data, four);
+  SECATEUR_INLINE static void read(const span_job& job, int which, std::int64_t i, Vector* step) {
+    if constexpr (sizeof(real) == 8) {
+      read_as<double>(job, job.in[which] + i * 8, step);
+    } else if (job.type == dtype::bfloat16) [[likely]] {
+      read_as<bfloat16>(job, job.in[which] + i * 2, step);
+    } else if (job.type == dtype::float16) {
+      read_as<half>(job, job.in[which] + i * 2, step);
+    } else {
+      read_as<float>(job, job.in[which] + i * 4, step);
     }
     if (job.kept != nullptr) {
-      primitives::keep(four, job.kept + (i >> 3));
+      SECATEUR_UNROLL
+      for (std::int64_t k = 0; k < count; k += 4) {
+        primitives::keep(step + k, job.kept + (i >> 3) + k * size / 8);
+      }
     }
   }
 
   SECATEUR_INLINE static void read(const span_job& job, int /*which*/, std::int64_t i,
-                                   integers* four) {
-    job.field_bits == 4   ? spread<4>(job.in[0] + (i >> 1), four)
-    : job.field_bits == 8 ? spread<8>(job.in[0] + i, four)
-                          : spread<16>(job.in[0] + 2 * i, four);
+                                   integers* step) {
+    job.field_bits == 4   ? spread<4>(job.in[0] + (i >> 1), step)
+    : job.field_bits == 8 ? spread<8>(job.in[0] + i, step)
+                          : spread<16>(job.in[0] + 2 * i, step);
   }
 
-  SECATEUR_INLINE static void write(const span_job& job, std::int64_t i, const Vector* four) {
-    if (sizeof(real) == 8 || job.type == dtype::float32) {
-      const integers bits[] = {four[0].bits(), four[1].bits(), four[2].bits(), four[3].bits()};
-      put<4 * sizeof(Vector)>(job, i * width<real>, bits);
-    } else if constexpr (sizeof(real) == 4) {
-      integers two[2];
-      job.type == dtype::bfloat16 ? narrow<bfloat16>(four, two) : narrow<half>(four, two);
-      put<2 * sizeof(Vector)>(job, i * 2, two);
+  SECATEUR_INLINE static void write(const span_job& job, std::int64_t i, const Vector* step) {
+    integers bits[count];
+    if constexpr (sizeof(real) == 4) {
+      if (job.type != dtype::float32) [[likely]] {
+        if (job.type == dtype::bfloat16) [[likely]] {
+          narrow<bfloat16>(step, bits);
+        } else {
+          narrow<half>(step, bits);
+        }
+        return put<count / 2>(job, i * 2, bits);
+      }
     }
+    SECATEUR_UNROLL
+    for (std::int64_t k = 0; k < count; ++k) {
+      bits[k] = step[k].bits();
+    }
+    put<count>(job, i * width<real>, bits);
   }
 
-  SECATEUR_INLINE static void write(const span_job& job, std::int64_t i, const integers* four) {
-    job.field_bits == 4   ? pack<4>(job, i >> 1, four)
-    : job.field_bits == 8 ? pack<8>(job, i, four)
-                          : pack<16>(job, 2 * i, four);
+  SECATEUR_INLINE static void write(const span_job& job, std::int64_t i, const integers* step) {
+    job.field_bits == 4   ? pack<4>(job, i >> 1, step)
+    : job.field_bits == 8 ? pack<8>(job, i, step)
+                          : pack<16>(job, 2 * i, step);
   }
 
-  SECATEUR_INLINE static void add(const span_job& job, std::int64_t i, const Vector* four) {
+  SECATEUR_INLINE static void add(const span_job& job, std::int64_t i, const Vector* step) {
     double* const sums = reinterpret_cast<double*>(job.out) + (job.fold ? i & 63 : i);
     SECATEUR_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      primitives::add_to(sums + k * size, four[k]);
+    for (std::int64_t k = 0; k < count; ++k) {
+      primitives::add_to(sums + k * size, step[k]);
     }
   }
 
@@ -114,126 +128,164 @@ class span_access {
   using real = typename Vector::element;
   using primitives = typename Vector::primitives;
 
-  template <class Narrow>
-  SECATEUR_INLINE static void widen(const std::byte* data, Vector* four) {
+  template <class T>
+  SECATEUR_INLINE static void read_as(const span_job& job, const std::byte* data, Vector* step) {
+    prefetch<count * size * sizeof(T)>(data, job.ahead);
     SECATEUR_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      primitives::template widen<Narrow>(data + k * size * 2, four[k]);
+    for (std::int64_t k = 0; k < count; ++k) {
+      if constexpr (sizeof(T) == 2) {
+        primitives::template widen<T>(data + k * size * 2, step[k]);
+      } else {
+        std::memcpy(&step[k].lanes, data + k * width<Vector>, sizeof(Vector));
+      }
     }
   }
 
   template <class Narrow>
-  SECATEUR_INLINE static void narrow(const Vector* four, integers* two) {
-    primitives::template narrow<Narrow>(four, two[0]);
-    primitives::template narrow<Narrow>(four + 2, two[1]);
-  }
-
-  template <int Bits>
-  SECATEUR_INLINE static void spread(const std::byte* data, integers* four) {
-    prefetch<size * Bits / 2>(data);
+  SECATEUR_INLINE static void narrow(const Vector* step, integers* out) {
     SECATEUR_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      primitives::template spread<Bits>(data + k * size * Bits / 8, four[k]);
+    for (std::int64_t k = 0; k < count; k += 2) {
+      primitives::template narrow<Narrow>(step + k, out[k / 2]);
     }
   }
 
   template <int Bits>
-  SECATEUR_INLINE static void pack(const span_job& job, std::int64_t offset, const integers* four) {
+  SECATEUR_INLINE static void spread(const std::byte* data, integers* step) {
+    prefetch<count * size * Bits / 8>(data);
+    SECATEUR_UNROLL
+    for (std::int64_t k = 0; k < count; ++k) {
+      primitives::template spread<Bits>(data + k * size * Bits / 8, step[k]);
+    }
+  }
+
+  template <int Bits>
+  SECATEUR_INLINE static void pack(const span_job& job, std::int64_t offset, const integers* step) {
+    constexpr std::int64_t bytes = size * Bits / 2;  // of four vectors
+    constexpr std::int64_t filled = bytes > width<Vector> ? 2 : 1;
     const integers field = (1 << Bits) - 1;
-    const integers fields[] = {four[0] & field, four[1] & field, four[2] & field, four[3] & field};
-    integers packed[2];
-    primitives::template pack<Bits>(fields, packed);
-    put<size * Bits / 2>(job, offset, packed);
+    integers packed[count / 4 * filled];
+    SECATEUR_UNROLL
+    for (std::int64_t k = 0; k < count; k += 4) {
+      const integers fields[] = {step[k] & field, step[k + 1] & field, step[k + 2] & field,
+                                 step[k + 3] & field};
+      primitives::template pack<Bits>(fields, packed + k / 4 * filled);
+    }
+    put<count / 4 * filled, bytes / filled>(job, offset, packed);
   }
 
-  template <std::size_t Bytes>
+  /// Stores the first `Bytes` of each of `Count` vectors.
+  template <std::int64_t Count, std::int64_t Bytes = sizeof(Vector)>
   SECATEUR_INLINE static void put(const span_job& job, std::int64_t offset, const integers* from) {
-    constexpr std::size_t each = std::min(Bytes, sizeof(Vector));
     std::byte* const to = job.out + offset;
-    if (job.stores == store_kind::streamed) {
+    if (job.stores == store_kind::streamed) [[likely]] {
       SECATEUR_UNROLL
-      for (std::size_t k = 0; k < Bytes / each; ++k) {
-        primitives::template stream<each, true>(to + k * each, from[k]);
+      for (std::int64_t k = 0; k < Count; ++k) {
+        primitives::template stream<Bytes, true>(to + k * Bytes, from[k]);
       }
     } else if (job.stores == store_kind::streamed_in_pieces) {
       SECATEUR_UNROLL
-      for (std::size_t k = 0; k < Bytes / each; ++k) {
-        primitives::template stream<each, false>(to + k * each, from[k]);
+      for (std::int64_t k = 0; k < Count; ++k) {
+        primitives::template stream<Bytes, false>(to + k * Bytes, from[k]);
       }
     } else {
-      prefetch<Bytes>(to, stream_distance / 2);
+      prefetch<Count * Bytes>(to, stream_distance / 2);
       SECATEUR_UNROLL
-      for (std::size_t k = 0; k < Bytes / each; ++k) {
-        std::memcpy(to + k * each, &from[k].lanes, each);
+      for (std::int64_t k = 0; k < Count; ++k) {
+        std::memcpy(to + k * Bytes, &from[k].lanes, Bytes);
       }
     }
   }
 };
 
+/// The arithmetic of one step. `units` has the entry of each register's first element.
+template <bool ByElement, class VectorOp, class Input, class Result, class... Gradients>
+SECATEUR_INLINE void compute_step(const VectorOp& op, const span_form& form, scale_columns columns,
+                                  const std::int64_t* units, Input* inputs, Result* results,
+                                  const Gradients*... gradients) {
+  using access = span_access<typename Input::reals>;
+  constexpr std::int64_t count = access::count;
+  const auto entries = [&](const float* column, std::int64_t k) SECATEUR_INLINE_LAMBDA {
+    return access::template entries<ByElement>(column + units[k]);
+  };
+  if constexpr (std::is_floating_point_v<typename Input::element>) {
+    if (form.divides) [[unlikely]] {
+      SECATEUR_UNROLL
+      for (std::int64_t k = 0; k < count; ++k) {
+        inputs[k] = inputs[k] / entries(columns.steps, k);
+      }
+    } else {
+      SECATEUR_UNROLL
+      for (std::int64_t k = 0; k < count; ++k) {
+        inputs[k] = inputs[k] * entries(columns.inverses, k);
+      }
+    }
+  }
+  SECATEUR_UNROLL
+  for (std::int64_t k = 0; k < count; ++k) {
+    results[k] = op({entries(columns.steps, k), entries(columns.zero_points, k)}, inputs[k],
+                    gradients[k]...);
+  }
+  if constexpr (VectorOp::overflows) {
+    static_assert(count * access::size <=
+                  2 * sharing_of(false));  // so there are two entries at most
+    if (form.may_overflow && (ByElement || columns.steps[units[0]] > form.safe_step ||
+                              columns.steps[units[count - 1]] > form.safe_step)) [[unlikely]] {
+      SECATEUR_UNROLL
+      for (std::int64_t k = 0; k < count; ++k) {
+        results[k] = op.saturated(results[k]);
+      }
+    }
+  }
+}
+
 /// Returns whether an element had no code.
-template <class Vector, span_data In, span_data Out, bool ByElement, class VectorOp>
-SECATEUR_INLINE bool run_span_in_form(const VectorOp& op, const span_form& form,
-                                      const span_job& job) {
+template <class Vector, span_data In, span_data Out, bool Floats, class Op>
+SECATEUR_INLINE bool run_span(const Op& given, const span_form& form, const span_job& job) {
   using access = span_access<Vector>;
   using integers = typename Vector::integers;
   constexpr std::int64_t size = Vector::size;
-  constexpr std::int64_t sharing = sharing_of(VectorOp::on_float_grid);
-  const scale_columns columns = job.scales.columns;
+  constexpr std::int64_t count = access::count;
+  constexpr std::int64_t sharing = sharing_of(Floats);
+  const typename Op::template on_vectors<Floats, Vector> op(given);
   std::uint64_t place = job.scales.start;
   integers seen = 0;
-  for (std::int64_t i = 0; i < job.scales.count; i += 4 * size) {
-    std::int64_t units[4];
-    SECATEUR_UNROLL
-    for (std::int64_t k = 0; k < 4; ++k) {
-      units[k] = ByElement ? i + k * size : static_cast<std::int64_t>(place >> 32U);
-      const std::int64_t end = (k + 1) * size;
-      if (4 * size >= sharing ? end % sharing == 0 : k == 3 && (i + end) % sharing == 0) {
-        place += job.scales.pace;
+  for (std::int64_t i = 0; i < job.scales.count; i += count * size) {
+    std::conditional_t<In == span_data::codes, integers, Vector> inputs[count];
+    std::conditional_t<Out == span_data::codes, integers, Vector> results[count];
+    const auto compute = [&](const auto*... gradients) SECATEUR_INLINE_LAMBDA {
+      std::int64_t units[count];
+      if (job.scales.by_element) {
+        SECATEUR_UNROLL
+        for (std::int64_t k = 0; k < count; ++k) {
+          units[k] = i + k * size;
+        }
+        return compute_step<true>(op, form, job.scales.columns, units, inputs, results,
+                                  gradients...);
       }
-    }
-    std::conditional_t<In == span_data::codes, integers, Vector> inputs[4];
-    [[maybe_unused]] Vector gradients[4];
+      SECATEUR_UNROLL
+      for (std::int64_t k = 0; k < count; ++k) {
+        units[k] = static_cast<std::int64_t>(place >> 32U);
+        const std::int64_t end = (k + 1) * size;
+        if (count * size >= sharing ? end % sharing == 0
+                                    : k == count - 1 && (i + end) % sharing == 0) {
+          place += job.scales.pace;
+        }
+      }
+      compute_step<false>(op, form, job.scales.columns, units, inputs, results, gradients...);
+    };
     access::read(job, 0, i, inputs);
-    if constexpr (In != span_data::codes) {
-      if (form.divides) {
-        SECATEUR_UNROLL
-        for (int k = 0; k < 4; ++k) {
-          inputs[k] = inputs[k] / access::template entries<ByElement>(columns.steps + units[k]);
-        }
-      } else {
-        SECATEUR_UNROLL
-        for (int k = 0; k < 4; ++k) {
-          inputs[k] = inputs[k] * access::template entries<ByElement>(columns.inverses + units[k]);
-        }
-      }
-    }
     if constexpr (In == span_data::values_and_gradients) {
+      Vector gradients[count];
       access::read(job, 1, i, gradients);
-    }
-    std::conditional_t<Out == span_data::codes, integers, Vector> results[4];
-    SECATEUR_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      const typename VectorOp::scale unit{
-          access::template entries<ByElement>(columns.steps + units[k]),
-          access::template entries<ByElement>(columns.zero_points + units[k])};
-      if constexpr (In == span_data::values_and_gradients) {
-        results[k] = op(unit, inputs[k], gradients[k]);
-      } else {
-        results[k] = op(unit, inputs[k]);
-      }
-    }
-    if constexpr (VectorOp::overflows) {
-      static_assert(4 * size <= 2 * sharing);  // so the first and last entry are all there are
-      if (form.may_overflow && (ByElement || columns.steps[units[0]] > form.safe_step ||
-                                columns.steps[units[3]] > form.safe_step)) {
-        SECATEUR_UNROLL
-        for (Vector& result : results) {
-          result = op.saturated(result);
-        }
-      }
+      compute(gradients);
+    } else {
+      compute();
     }
     if constexpr (Out == span_data::codes) {
-      seen = seen | ((results[0] | results[1]) | (results[2] | results[3]));
+      SECATEUR_UNROLL
+      for (std::int64_t k = 0; k < count; k += 4) {
+        seen = seen | ((results[k] | results[k + 1]) | (results[k + 2] | results[k + 3]));
+      }
     }
     if constexpr (Out == span_data::sums) {
       access::add(job, i, results);
@@ -241,20 +293,13 @@ SECATEUR_INLINE bool run_span_in_form(const VectorOp& op, const span_form& form,
       access::write(job, i, results);
     }
   }
-  bits_of<typename Vector::element> lanes[size];
-  std::memcpy(lanes, &seen.lanes, sizeof lanes);
-  bits_of<typename Vector::element> any = 0;
-  for (const auto lane : lanes) {
-    any |= lane;
+  if constexpr (Out == span_data::codes) {
+    typename integers::element lanes[size];
+    std::memcpy(lanes, &seen.lanes, sizeof lanes);
+    return (std::accumulate(lanes + 1, lanes + size, lanes[0], std::bit_or<>()) & op.missing) != 0;
+  } else {
+    return false;
   }
-  return (any & VectorOp::missing) != 0;
-}
-
-template <class Vector, span_data In, span_data Out, bool Floats, class Op>
-SECATEUR_INLINE bool run_span_on_grid(const Op& op, const span_form& form, const span_job& job) {
-  const typename Op::template on_vectors<Floats, Vector> vector_op(op);
-  return job.scales.by_element ? run_span_in_form<Vector, In, Out, true>(vector_op, form, job)
-                               : run_span_in_form<Vector, In, Out, false>(vector_op, form, job);
 }
 
 /// An op and its kernel, so that the loops around them are built once. The op must outlive it.
@@ -300,8 +345,8 @@ class span_kernel {
           const Op& op = *static_cast<const Op*>(self.op_);
           const span_form form = self.form_;  // copies, so that stores cannot seem to change them
           const span_job job = given;
-          return form.float_grid ? run_span_on_grid<vector, In, Out, true>(op, form, job)
-                                 : run_span_on_grid<vector, In, Out, false>(op, form, job);
+          return form.float_grid ? run_span<vector, In, Out, true>(op, form, job)
+                                 : run_span<vector, In, Out, false>(op, form, job);
         });
   }
 

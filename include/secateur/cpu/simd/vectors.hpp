@@ -117,16 +117,8 @@ struct vector_primitives {
   /// Makes one vector of halves or bfloat16s.
   template <class Narrow>
   SECATEUR_INLINE static void widen(const std::byte* data, reals& out) {
-#ifdef __aarch64__
     if constexpr (std::same_as<Narrow, half>) {
-      out.lanes =
-          vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(reinterpret_cast<const std::uint8_t*>(data))));
-      return;
-    }
-#endif
-    if constexpr (std::same_as<Narrow, half>) {
-      out = typename reals::native{load<half>(data), load<half>(data + 2), load<half>(data + 4),
-                                   load<half>(data + 6)};
+      out = widened_halves(data);
     } else {
       words narrow;
       std::memcpy(&narrow, data, sizeof narrow);
@@ -138,17 +130,11 @@ struct vector_primitives {
   /// Rounds two vectors to halves or bfloat16s. A NaN must be one that the type holds.
   template <class Narrow>
   SECATEUR_INLINE static void narrow(const reals* two, integers& out) {
-    words halves[2] = {};
+    words halves[2];
     SECATEUR_UNROLL
     for (std::size_t i = 0; i < 2; ++i) {
       if constexpr (std::same_as<Narrow, half>) {
-#ifdef __aarch64__
-        halves[i] = vreinterpret_u16_f16(vcvt_f16_f32(two[i].lanes));
-#else
-        for (std::size_t lane = 0; lane < size; ++lane) {
-          halves[i][lane] = half(two[i].lanes[lane]).bits();
-        }
-#endif
+        halves[i] = narrowed_to_halves(two[i]);
       } else {
         const auto bits = unsigned_lanes(two[i].lanes);
         halves[i] = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, words);
@@ -213,6 +199,25 @@ struct vector_primitives {
  private:
   using words = std::uint16_t __attribute__((vector_size(8)));
   using unsigned_lanes = std::uint32_t __attribute__((vector_size(16)));
+
+#ifdef __aarch64__
+  SECATEUR_INLINE static reals widened_halves(const std::byte* data) {
+    return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(reinterpret_cast<const std::uint8_t*>(data))));
+  }
+  SECATEUR_INLINE static words narrowed_to_halves(reals values) {
+    return vreinterpret_u16_f16(vcvt_f16_f32(values.lanes));
+  }
+#else
+  // These are long, and every kernel would have many copies.
+  [[gnu::noinline]] static reals widened_halves(const std::byte* data) {
+    return typename reals::native{load<half>(data), load<half>(data + 2), load<half>(data + 4),
+                                  load<half>(data + 6)};
+  }
+  [[gnu::noinline]] static words narrowed_to_halves(reals values) {
+    return words{half(values.lanes[0]).bits(), half(values.lanes[1]).bits(),
+                 half(values.lanes[2]).bits(), half(values.lanes[3]).bits()};
+  }
+#endif
 };
 
 }  // namespace SECATEUR_NAMESPACE::detail::inline SECATEUR_BASELINE
