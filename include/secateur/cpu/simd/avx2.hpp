@@ -226,14 +226,6 @@ struct avx2 {
     }
   }
 
-  [[SECATEUR_AVX2]] static void narrow_to_half(const float* values, std::byte* out) {
-    SECATEUR_UNROLL
-    for (std::size_t i = 0; i < 64; i += 8) {
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(out + 2 * i),
-                       _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT));
-    }
-  }
-
   class sixteen {
    public:
     [[SECATEUR_AVX2]] void load(const float* data) {

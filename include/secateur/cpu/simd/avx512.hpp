@@ -169,15 +169,6 @@ struct avx512 {
     }
   }
 
-  [[SECATEUR_AVX512]] static void narrow_to_half(const float* values, std::byte* out) {
-    SECATEUR_UNROLL
-    for (std::size_t i = 0; i < 64; i += 16) {
-      _mm256_storeu_si256(
-          reinterpret_cast<__m256i*>(out + 2 * i),
-          _mm512_maskz_cvtps_ph(0xffff, _mm512_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT));
-    }
-  }
-
   class sixteen {
    public:
     [[SECATEUR_AVX512]] void load(const float* data) { lanes_ = _mm512_loadu_ps(data); }

@@ -132,13 +132,6 @@ struct neon {
     }
   }
 
-  SECATEUR_INLINE static void narrow_to_half(const float* values, std::byte* out) {
-    SECATEUR_UNROLL
-    for (std::size_t i = 0; i < 64; i += 4) {
-      store(out + 2 * i, vreinterpret_u16_f16(vcvt_f16_f32(vld1q_f32(values + i))));
-    }
-  }
-
   class sixteen {
    public:
     SECATEUR_INLINE void load(const float* data) { parts_ = vld1q_f32_x4(data); }

@@ -104,13 +104,6 @@ struct portable {
     }
   }
 
-  /// Rounds 64 floats to halves, at any alignment.
-  SECATEUR_INLINE static void narrow_to_half(const float* values, std::byte* __restrict out) {
-    for (std::size_t i = 0; i < 64; ++i) {
-      store(out + 2 * i, half(values[i]).bits());
-    }
-  }
-
   /// The 16 floats of one step of a product. All lanes start as 0.
   class sixteen {
    public:
