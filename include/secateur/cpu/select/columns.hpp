@@ -151,8 +151,8 @@ class column_selector {
           const std::int64_t lines =
               std::min<std::int64_t>(lanes, (height - first - row + 63) / 64);
           for (std::int64_t line = 0; line < lines; ++line) {
-            prefetch<64>(to + line * 64 * pitch, 2 * 8 * pitch);
-            prefetch<64>(to + line * 64 * pitch + count - 1, 2 * 8 * pitch);
+            prefetch<64>(to + line * 64 * pitch, pitch * 16);
+            prefetch<64>(to + line * 64 * pitch + count - 1, pitch * 16);
           }
           if (count == lanes && lines == lanes) {
             transpose_square<std::uint64_t>(isa, bytes_of(squares + row * words), 64 * words * 8,

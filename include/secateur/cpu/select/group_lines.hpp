@@ -63,7 +63,7 @@ SECATEUR_INLINE bool keep_in_few_lines(line_bundle<Key> in, Key infinity, int n,
     SECATEUR_UNROLL
     for (int a = 0; a < M; ++a) {
       lead.fetch(in, a, i);
-      prefetch<8>(words + a * pitch, 8 * M * pitch);
+      prefetch<8>(words + a * pitch, pitch * 8 * M);
       const auto block = in.template block<Isa>(a, i);
       block.raise(peak);
       SECATEUR_UNROLL
@@ -130,7 +130,7 @@ SECATEUR_INLINE bool keep_in_any_lines(line_bundle<Key> in, Key infinity, int n,
           count_defeats(won, defeats[b] + w, planes, step);
         }
       }
-      prefetch<64>(words + a * pitch + first / 64, 8 * in.lines * pitch);
+      prefetch<64>(words + a * pitch + first / 64, pitch * 8 * in.lines);
       for (std::int64_t w = 0; w < used; ++w) {
         words[a * pitch + first / 64 + w] = ~defeats[a][planes * step + w];
       }
