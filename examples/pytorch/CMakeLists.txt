@@ -88,6 +88,7 @@ add_subdirectory(${library} library EXCLUDE_FROM_ALL)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_native PRIVATE secateur::compiled nlohmann_json::nlohmann_json)
+set_target_properties(_native PROPERTIES CUDA_VISIBILITY_PRESET hidden) # nanobind sets only C++'s
 install(TARGETS _native LIBRARY DESTINATION secateur)
 if(SECATEUR_BUILD_EXAMPLES)
   add_custom_target(command ALL DEPENDS secateur_cli)
