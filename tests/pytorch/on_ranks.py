@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from nets import assert_same, keep_of, loss_on, pictures
+from nets import IS_OLDEST_TORCH, assert_same, keep_of, loss_on, pictures
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -36,7 +36,8 @@ def net(seed=0):
 
 def sharded(model):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(model[3], mesh=mesh)
+    # On the CPU, PyTorch 2.6's autograd takes a second gathering for a write, even with no pruner.
+    fully_shard(model[3], mesh=mesh, reshard_after_forward=not IS_OLDEST_TORCH)
     return fully_shard(model, mesh=mesh)
 
 
@@ -327,6 +328,8 @@ def resume(wrap):
 
 
 def main():
+    if IS_OLDEST_TORCH:  # its FSDP2 is for GPUs alone, for want of these
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
     early = net()
     secateur.Pruner(early, recipe())  # before there is a process group
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))

@@ -182,7 +182,7 @@ def test_padding_is_left_out(family):
     real = torch.arange(24) < torch.randint(8, 25, (16, 1))
     alone, other = copy.deepcopy(model), copy.deepcopy(model)
     # Where the solver chooses the mask, the mere order of the tokens can tip a near tie.
-    rule = {"names": "*layer*.0.*", "kinds": "linear", "pattern": "2:4", "by": "level"}
+    rule = {"names": "*layer*.0.*", "kinds": "linear", "pattern": "2:4", "by": "lamp"}
     reports = [
         compressed(one, batches, **rule).report
         for one, batches in [
