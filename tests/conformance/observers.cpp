@@ -266,14 +266,14 @@ TEST_CASE("a histogram stays exact when its bins widen in the middle of a batch"
     const sec::dtype type = dense_dtype(i);
     // Every 1500 values the scale jumps, up or down, at times by more bits than a bin's number has.
     const int reach = type == sec::dtype::float16 ? 12 : source.pick({3, 120});
-    std::vector<double> values(12345);
+    std::vector<double> values(40001);
     int exponent = -reach;
     for (std::size_t e = 0; e < values.size(); ++e) {
       exponent = e % 1500 == 1499 ? static_cast<int>(source.between(-reach, reach)) : exponent;
       values[e] = std::ldexp(source.normal(), exponent) * (source.chance(0.2) ? 0 : 1);
     }
-    values[source.between(0, 12344)] = infinity;
-    const tensor input(values, {12345}, type);
+    values[source.between(0, 40000)] = infinity;
+    const tensor input(values, {40001}, type, any_arrangement(source), source);
     values = input.values();
     const flags kept = i < 6 ? flags(values.size(), true) : any_flags(source, input.size());
     guarded_mask bits(input.shape(), kept);

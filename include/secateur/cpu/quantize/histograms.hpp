@@ -1,12 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <limits>
 #include <mutex>
 #include <utility>
 
 #include "secateur/core/callback.hpp"
+#include "secateur/cpu/quantize/bin_tables.hpp"
+#include "secateur/cpu/quantize/pattern_counts.hpp"
 #include "secateur/cpu/quantize/ranges.hpp"
 #include "secateur/cpu/score/evaluate.hpp"
 
@@ -15,170 +18,6 @@
 namespace SECATEUR_NAMESPACE {
 namespace detail {
 inline namespace SECATEUR_BASELINE {
-
-/// For each of 64 lanes, 1 / width, the place of its bin 0, and how far on its spare counters are.
-struct lane_bins {
-  alignas(64) float per_width[64];
-  alignas(64) std::int32_t middle[64];
-  alignas(64) std::int32_t spare[64];
-};
-
-/// Zeros and skipped elements often come in crowds, which would all wait on one counter. So a table
-/// ends with this many counters, shared out among lanes: odd ones for zeros, even ones for the
-/// rest.
-inline constexpr std::int32_t spare_counters = 32;
-
-/// The counter of each of 64 floats. Those that are not finite get one that is never read.
-SECATEUR_INLINE void find_places(const std::byte* values, const lane_bins& lanes, std::int32_t bins,
-                                 std::uint32_t* places) {
-  SECATEUR_INDEPENDENT
-  for (std::int64_t lane = 0; lane < 64; ++lane) {
-    const auto bits = load<std::int32_t>(values + lane * 4);
-    const std::int32_t zero = ((bits & 0x7fffffff) - 1) >> 31;
-    const std::int32_t spare = zero | (0x7f7fffff - (bits & 0x7fffffff)) >> 31;
-    // A spare value is counted as +0 would be, and then moved.
-    places[lane] = static_cast<std::uint32_t>(
-        lanes.middle[lane] + (spare & (lanes.spare[lane] - zero)) +
-        bin_of(bit_cast<float>(bits & ~spare), lanes.per_width[lane], bins));
-  }
-}
-
-/// The same in half the instructions, for finite values of a lone unit. No place is above `last`.
-SECATEUR_INLINE void find_finite_places(const std::byte* values, const lane_bins& lanes,
-                                        std::uint32_t last, std::uint32_t* places) {
-  const float per_width = lanes.per_width[0];
-  SECATEUR_INDEPENDENT
-  for (std::int64_t i = 0; i < 64; i += 16) {
-    SECATEUR_INDEPENDENT
-    for (std::int64_t lane = 0; lane < 16; ++lane) {
-      const auto bits = load<std::int32_t>(values + (i + lane) * 4);
-      const std::int32_t bin =
-          static_cast<std::int32_t>(bit_cast<float>(bits) * per_width) + (bits >> 31);
-      const std::int32_t of_zero = lanes.spare[lane] + 1;
-      const std::int32_t is_zero = (bits & 0x7fffffff) == 0 ? -1 : 0;
-      places[i + lane] = at_most(
-          static_cast<std::uint32_t>(lanes.middle[lane] + ((is_zero & of_zero) | (~is_zero & bin))),
-          last);
-    }
-  }
-}
-
-/// If `Finite`, what is pruned or lies past `count` is counted as zero. Returns how much that is.
-template <class Isa, bool Finite>
-SECATEUR_INLINE std::int64_t count_blocks(block_source source, std::int64_t count,
-                                          const lane_bins& lanes, std::int32_t bins,
-                                          std::uint32_t* counts) {
-  const auto last = static_cast<std::uint32_t>(2 * (2 * bins + spare_counters) - 1);
-  std::int64_t ignored = 0;
-  // Each block is counted while the next one's bins are found, long after its own were stored.
-  alignas(64) std::uint32_t places[2][64];
-  for (std::int64_t i = 0; i < count + 64; i += 64) {
-    if (i < count) {
-      alignas(64) float buffer[64];
-      const std::byte* const values =
-          load_observed<Isa>(source, i, count, buffer, ignored, Finite ? 0.0F : not_a_number);
-      if constexpr (Finite) {
-        find_finite_places(values, lanes, last, places[i / 64 % 2]);
-      } else {
-        find_places(values, lanes, bins, places[i / 64 % 2]);
-      }
-    }
-    if (i > 0) {
-      const std::uint32_t* const previous = places[(i / 64 + 1) % 2];
-      SECATEUR_UNROLL
-      for (std::int64_t lane = 0; lane < 64; lane += 4) {
-        const auto pair = load<std::uint64_t>(previous + lane);
-        const auto other = load<std::uint64_t>(previous + lane + 2);
-        ++counts[pair & 0xffffffffU];
-        ++counts[pair >> 32U];
-        ++counts[other & 0xffffffffU];
-        ++counts[other >> 32U];
-      }
-    }
-  }
-  return Finite ? ignored : 0;
-}
-
-/// One worker's counts, in 32 bits, with a table for each unit of its strip. A lone unit has two,
-/// so that a run of equal values does not wait on one counter.
-class bin_tables {
- public:
-  static std::int64_t room(std::int64_t batch, int bins) {
-    return std::max<std::int64_t>(batch, 2) * (2 * bins + spare_counters);
-  }
-
-  bin_tables(instruction_set set, std::uint32_t* counts, std::int64_t batch, int bins)
-      : set_(set),
-        counts_(counts),
-        copies_(batch == 1 ? 2 : 1),
-        bins_(bins),
-        table_(2 * bins + spare_counters) {
-    std::fill_n(counts, room(batch, bins), 0);
-  }
-
-  /// Elements counted since the last `move_to`.
-  [[nodiscard]] std::int64_t pending() const { return pending_; }
-
-  /// Takes on the bins that suit these ranges, of units that have `run` lanes each.
-  void aim(const value_range* ranges, std::int64_t units, std::int64_t run) {
-    units_ = units;
-    for (std::int64_t lane = 0, unit = 0; lane < 64; ++lane) {
-      unit += lane == (unit + 1) * run && unit + 1 < units ? 1 : 0;
-      lanes_.per_width[lane] = 1 / power_of_two(bin_exponent(ranges[unit], bins_));
-      lanes_.middle[lane] =
-          static_cast<std::int32_t>((unit + (lane & (copies_ - 1))) * table_ + bins_);
-      lanes_.spare[lane] = static_cast<std::int32_t>(bins_ + 2 * lane % spare_counters);
-    }
-  }
-
-  /// `Finite` promises a lone unit, and that no unpruned element is infinite or NaN.
-  template <bool Finite = false>
-  void count(const block_source& source, std::int64_t size) {
-    false_zeros_ += dispatch(set_, [&](auto isa) {
-      return count_blocks<decltype(isa), Finite>(source, size, lanes_, bins_, counts_);
-    });
-    pending_ += size;
-  }
-
-  /// Empties the tables into the units' totals, whose bins are 2^shift times as wide.
-  void move_to(std::int64_t* totals, int shift = 0) {
-    const std::int64_t tables = std::exchange(pending_, 0) > 0 ? units_ * copies_ : 0;
-    const std::int64_t bins = bins_;
-    if (false_zeros_ > 0) {
-      totals[bins] -= std::exchange(false_zeros_, 0);
-    }
-    dispatch(set_, [&](auto /*isa*/) {
-      for (std::int64_t i = 0; i < tables; ++i) {
-        std::int64_t* const total = totals + i / copies_ * 2 * bins;
-        std::uint32_t* const own = counts_ + i * table_;
-        for (std::int64_t spare = 2 * bins + 1; spare < table_; spare += 2) {
-          total[bins] += std::exchange(own[spare], 0);
-        }
-        for (std::int64_t bin = -bins; shift > 0 && bin < bins; ++bin) {
-          total[bins + (bin >> shift)] += std::exchange(own[bins + bin], 0);
-        }
-        for (std::int64_t bin = 0; shift == 0 && bin < 2 * bins; bin += 32) {
-          SECATEUR_INDEPENDENT
-          for (std::int64_t lane = 0; lane < 32; ++lane) {
-            total[bin + lane] += own[bin + lane];
-            own[bin + lane] = 0;
-          }
-        }
-      }
-    });
-  }
-
- private:
-  lane_bins lanes_;
-  instruction_set set_;
-  std::uint32_t* counts_;
-  std::int64_t copies_;
-  std::int32_t bins_;
-  std::int32_t table_;
-  std::int64_t units_ = 0;
-  std::int64_t pending_ = 0;
-  std::int64_t false_zeros_ = 0;
-};
 
 /// The arguments of the primitive `count_bins` that say where results go.
 struct bin_targets {
@@ -189,48 +28,126 @@ struct bin_targets {
   value_range* batch;
 };
 
-/// One unit needs only one read. A worker finds the range of each piece while it is in the cache,
-/// and hands in its counts when a piece outgrows their bins. Bins only ever merge, so the totals
-/// are those that the final bins would have given.
-inline std::int64_t count_whole(cpu& ex, const masked_input<host>& in, const bin_targets& to) {
-  const work_split work(ex, ceil_div(in.values.size(), 64), 64);
-  const std::int64_t room = bin_tables::room(1, to.bins);
+/// What the workers on a lone unit share.
+struct shared_bins {
+  const bin_targets& to;
+  std::int64_t non_finite = 0;
+  std::mutex guard = {};
+};
+
+/// One worker's part of a lone unit, which needs only one read. It hands in its counts when values
+/// outgrow their bins. Bins only ever merge, so the totals are those that the last would have
+/// given.
+class growing_bins {
+ public:
+  growing_bins(instruction_set set, std::uint32_t* counts, shared_bins& all)
+      : tables(set, counts, 1, all.to.bins), all_(all) {}
+
+  /// Makes the tables fit values that are about to be counted.
+  void expect(value_range range, std::int64_t non_finite, std::int64_t most_pending) {
+    seen_ = seen_.joined(range);
+    non_finite_ += non_finite;
+    if (bin_exponent(seen_, all_.to.bins) > exponent_ || tables.pending() >= most_pending) {
+      hand_in();
+    }
+  }
+
+  void hand_in() {
+    const std::lock_guard lock(all_.guard);
+    const bin_targets& to = all_.to;
+    *to.batch = to.batch->joined(seen_);
+    all_.non_finite += std::exchange(non_finite_, 0);
+    to.cover(0);
+    const int before = std::exchange(exponent_, bin_exponent(*to.ranges, to.bins));
+    tables.move_to(to.totals, std::min(exponent_ - before, 30));
+    tables.aim(to.ranges, 1, 64);
+  }
+
+  bin_tables tables;
+
+ private:
+  shared_bins& all_;
+  value_range seen_;
+  std::int64_t non_finite_ = 0;
+  int exponent_ = std::numeric_limits<std::int16_t>::min();
+};
+
+/// Calls `visit(piece, count)` on the elements [first, last), where `first` starts a block.
+template <class Visitor>
+void for_each_stretch(const masked_input<host>& in, std::int64_t first, std::int64_t last,
+                      const Visitor& visit) {
+  tile_reader reader(in.values, kept_of(in));
+  const std::int64_t longest = in.values.is_contiguous() ? 8 * tile_size : tile_size;
+  while (first < last) {
+    const std::int64_t left = last - first;
+    const std::int64_t count = left > tile_size ? std::min(longest, left / 64 * 64) : left;
+    visit(reader.read(first, count), count);
+    first += count;
+  }
+}
+
+/// Counting a piece fetches the next, so its range is found in the cache.
+inline void count_by_value(cpu& ex, const masked_input<host>& in, work_split work,
+                           shared_bins& all) {
+  const std::int64_t room = bin_tables::room(1, all.to.bins);
   scratch_scope scratch(ex);
   auto* const counts = scratch.take<std::uint32_t>(work.workers * room);
-  *to.batch = {};
-  std::int64_t non_finite = 0;
-  std::mutex shared;
   parallel_for(ex, work, [&](int worker, std::int64_t first, std::int64_t last) {
-    bin_tables tables(ex.instructions(), counts + worker * room, 1, to.bins);
-    tile_reader reader(in.values, kept_of(in));
-    value_range seen;
-    std::int64_t skipped = 0;
-    int exponent = std::numeric_limits<std::int16_t>::min();
-    const auto hand_in = [&] {
-      const std::lock_guard lock(shared);
-      *to.batch = to.batch->joined(seen);
-      non_finite += std::exchange(skipped, 0);
-      to.cover(0);
-      const int before = std::exchange(exponent, bin_exponent(*to.ranges, to.bins));
-      tables.move_to(to.totals, std::min(exponent - before, 30));
-      tables.aim(to.ranges, 1, 64);
-    };
-    const std::int64_t end = std::min(in.values.size(), last * 64);
-    for (std::int64_t i = first * 64; i < end; i += tile_size) {
-      const std::int64_t count = std::min(tile_size, end - i);
-      const block_source piece = reader.read(i, count, tile_size * size_of(in.values.dtype()));
+    growing_bins own(ex.instructions(), counts + worker * room, all);
+    const auto count_piece = [&](block_source piece, std::int64_t count) {
       std::int64_t bad = 0;
-      seen = seen.joined(range_of_piece(ex.instructions(), piece, count, bad));
-      skipped += bad;
-      if (bin_exponent(seen, to.bins) > exponent ||
-          tables.pending() >= tuning_of(ex).counted_in_32_bits) {
+      const value_range range = range_of_piece(ex.instructions(), piece, count, bad);
+      own.expect(range, bad, tuning_of(ex).counted_in_32_bits);
+      piece.ahead = count * size_of(piece.type);
+      bad == 0 ? own.tables.count<true>(piece, count) : own.tables.count(piece, count);
+    };
+    for_each_stretch(in, first * 64, std::min(in.values.size(), last * 64), count_piece);
+    own.hand_in();
+  });
+}
+
+/// For 16-bit types. Its tables are slow to empty, so each worker takes all its work in one call.
+inline void count_by_pattern(cpu& ex, const masked_input<host>& in, int workers, shared_bins& all) {
+  const std::int64_t size = in.values.size();
+  const std::int64_t share = round_up(4 * tuning_of(ex).task_elements, 64);
+  const std::int64_t room = pattern_counts::room + bin_tables::room(1, all.to.bins);
+  scratch_scope scratch(ex);
+  auto* const counts = scratch.take<std::uint32_t>(workers * room);
+  std::atomic<std::int64_t> next = 0;
+  parallel_for(ex, {ex, workers, size / workers}, [&](int worker, std::int64_t, std::int64_t) {
+    if (next >= size) {
+      return;
+    }
+    pattern_counts patterns(ex.instructions(), in.values.dtype(), counts + worker * room);
+    growing_bins own(ex.instructions(), counts + worker * room + pattern_counts::room, all);
+    const auto hand_in = [&] {
+      patterns.empty_into([&](value_range range, std::int64_t bad) { own.expect(range, bad, 0); },
+                          [&](float value, std::uint32_t times) { own.tables.add(value, times); });
+      own.hand_in();
+    };
+    for (std::int64_t first = next.fetch_add(share); first < size; first = next.fetch_add(share)) {
+      for_each_stretch(
+          in, first, std::min(size, first + share),
+          [&](const block_source& piece, std::int64_t n) { patterns.count(piece, n); });
+      if (patterns.pending() >= std::max(tuning_of(ex).counted_in_32_bits, 16 * share)) {
         hand_in();
       }
-      bad == 0 ? tables.count<true>(piece, count) : tables.count(piece, count);
     }
     hand_in();
   });
-  return non_finite;
+}
+
+inline std::int64_t count_whole(cpu& ex, const masked_input<host>& in, const bin_targets& to) {
+  const work_split work(ex, ceil_div(in.values.size(), 64), 64);
+  *to.batch = {};
+  shared_bins all{to};
+  if (size_of(in.values.dtype()) == 2 &&
+      in.values.size() / work.workers >= 64 * tuning_of(ex).task_elements) {
+    count_by_pattern(ex, in, work.workers, all);
+  } else {
+    count_by_value(ex, in, work, all);
+  }
+  return all.non_finite;
 }
 
 /// Returns how many unpruned elements are not finite.
