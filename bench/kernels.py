@@ -56,10 +56,11 @@ def main() -> None:
         sets = [name for name in vector_sets or [portable] if given.pattern.search(label + name)]
         if sets:
             found[row.index] = race(row, sets, given.peers)
+            saved = [asdict(found[index]) for index in sorted(found)]
+            (given.results / "kernels.json").write_text(json.dumps(saved))
     if not found:
         sys.exit(f"no row matches {given.pattern.pattern}; a row is like level_50/float32/avx2")
     results = [found[index] for index in sorted(found)]
-    (given.results / "kernels.json").write_text(json.dumps([asdict(one) for one in results]))
     print(f"On {library.thread_count()} threads.", *tables(results), sep="\n\n")
     draw(results, given.results / "speed.svg")
     print(f"\nThe plot is {given.results / 'speed.svg'}", flush=True)

@@ -1,5 +1,6 @@
 """The kernels' results as the Markdown tables of docs/performance.md."""
 
+import statistics
 from collections.abc import Iterable, Iterator
 
 from rows import Spread, Standings
@@ -64,7 +65,24 @@ def peer_table(results: list[Standings]) -> str:
     )
 
 
+def limit_table(results: list[Standings]) -> str:
+    """Most rows of single tensors have the same size, so a median is the time for that size."""
+    times: dict[str, dict[str, list[float]]] = {}
+    for row in results:
+        if row.table in ("Pruning", "Quantization"):
+            of_limit = times.setdefault(row.limit.name, {})
+            of_limit.setdefault(row.dtype, []).append(row.limit.ms.median)
+    return markdown(
+        ["Limit", *DTYPES.values()],
+        (
+            [name, *(duration(statistics.median(ms[one])) if one in ms else "" for one in DTYPES)]
+            for name, ms in times.items()
+        ),
+    )
+
+
 def tables(results: list[Standings]) -> Iterator[str]:
+    yield "## Method\n\n" + limit_table(results)
     for table in dict.fromkeys(row.table for row in results):
         yield f"## {table}\n\n" + our_table([row for row in results if row.table == table])
     if any(row.peers for row in results):

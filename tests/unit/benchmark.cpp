@@ -10,6 +10,7 @@
 #include <secateur/benchmark.hpp>
 
 #include "support/errors.hpp"
+#include "support/files.hpp"
 
 // Nothing here is timed: the races run on a stopwatch that the contenders move themselves.
 
@@ -140,6 +141,21 @@ TEST_CASE("share gives out each index once, and emptying the caches keeps its me
     }
   });
   CHECK(std::count(visits.begin(), visits.end(), 1) == 1001);
+}
+
+TEST_CASE("the last caches are counted once each, and no more of them than there are threads") {
+  const folder cores;
+  const auto bytes = [&](int threads) {
+    return secateur::detail::last_caches(threads, (cores / "").string());
+  };
+  CHECK(bytes(2) == 0);
+  for (const int core : {0, 1, 2, 4, 5}) {
+    const std::string cache = "cpu" + std::to_string(core) + "/cache/index3/";
+    cores.write(cache + "size", core < 4 ? "32768K\n" : "98304K\n");
+    cores.write(cache + "shared_cpu_list", core < 4 ? "0-3\n" : "4-5\n");
+  }
+  CHECK(bytes(1) == 32 << 20);
+  CHECK(bytes(6) == 128 << 20);
 }
 
 TEST_CASE("a spread has the quartiles that NumPy gives") {
