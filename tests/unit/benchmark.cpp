@@ -206,7 +206,10 @@ TEST_CASE("a race is against the fastest form, and a drifting machine moves no r
   read.forms = {machine.taking(4, "slow"), machine.taking(2, "quick")};
   kit::conditions under = machine.rounds(5);
   int turns = -4;  // those that choose the form
-  under.before = [&] { machine.slowness = 1 + std::max(0, turns++) / 3; };
+  under.before = [&] {
+    const int round = std::max(0, turns++) / 3;
+    machine.slowness = 1 + round;
+  };
   const kit::standings found =
       kit::race(read, {machine.taking(3, "mine"), machine.taking(1, "a cheat")}, under);
   CHECK(found.form == "quick");

@@ -175,8 +175,8 @@ inline std::size_t fastest(const std::vector<contender>& forms, const conditions
         scores[form] = spread_of(seconds[form]).low;  // a disturbance only ever adds time
       }
     }
-    std::stable_sort(left.begin(), left.end(),
-                     [&](std::size_t a, std::size_t b) { return scores[a] < scores[b]; });
+    std::sort(left.begin(), left.end(),
+              [&](std::size_t a, std::size_t b) { return scores[a] < scores[b]; });
     left.resize((left.size() + 1) / 2);
   }
   return left[0];
