@@ -49,8 +49,7 @@ class span_access {
  public:
   using integers = typename Vector::integers;
   static constexpr std::int64_t size = Vector::size;
-  /// The registers of a step: a whole block, unless they are too small for that.
-  static constexpr std::int64_t count = size == 8 ? 8 : 4;
+  static constexpr std::int64_t count = 4;  ///< The registers of a step.
 
   SECATEUR_INLINE static void read(const span_job& job, int which, std::int64_t i, Vector* step) {
     if constexpr (sizeof(real) == 8) {
@@ -63,10 +62,7 @@ class span_access {
       read_as<float>(job, job.in[which] + i * 4, step);
     }
     if (job.kept != nullptr) {
-      SECATEUR_UNROLL
-      for (std::int64_t k = 0; k < count; k += 4) {
-        primitives::keep(step + k, job.kept + (i >> 3) + k * size / 8);
-      }
+      primitives::keep(step, job.kept + (i >> 3));
     }
   }
 
@@ -160,17 +156,12 @@ class span_access {
 
   template <int Bits>
   SECATEUR_INLINE static void pack(const span_job& job, std::int64_t offset, const integers* step) {
-    constexpr std::int64_t bytes = size * Bits / 2;  // of four vectors
-    constexpr std::int64_t filled = bytes > width<Vector> ? 2 : 1;
+    constexpr std::int64_t filled = Bits > 8 * sizeof(real) / count ? 2 : 1;
     const integers field = (1 << Bits) - 1;
-    integers packed[count / 4 * filled];
-    SECATEUR_UNROLL
-    for (std::int64_t k = 0; k < count; k += 4) {
-      const integers fields[] = {step[k] & field, step[k + 1] & field, step[k + 2] & field,
-                                 step[k + 3] & field};
-      primitives::template pack<Bits>(fields, packed + k / 4 * filled);
-    }
-    put<count / 4 * filled, bytes / filled>(job, offset, packed);
+    const integers fields[] = {step[0] & field, step[1] & field, step[2] & field, step[3] & field};
+    integers packed[filled];
+    primitives::template pack<Bits>(fields, packed);
+    put<filled, count * size * Bits / 8 / filled>(job, offset, packed);
   }
 
   /// Stores the first `Bytes` of each of `Count` vectors.
@@ -271,6 +262,13 @@ SECATEUR_INLINE bool run_span(const Op& given, const span_form& form, const span
           place += job.scales.pace;
         }
       }
+      if constexpr (count * size == 64) {  // a shorter step has no time to spare for it
+        prefetch<1>(job.scales.columns.steps + units[0], 256);
+        prefetch<1>(job.scales.columns.inverses + units[0], 256);
+        if constexpr (!Floats) {
+          prefetch<1>(job.scales.columns.zero_points + units[0], 256);
+        }
+      }
       compute_step<false>(op, form, job.scales.columns, units, inputs, results, gradients...);
     };
     access::read(job, 0, i, inputs);
@@ -282,10 +280,7 @@ SECATEUR_INLINE bool run_span(const Op& given, const span_form& form, const span
       compute();
     }
     if constexpr (Out == span_data::codes) {
-      SECATEUR_UNROLL
-      for (std::int64_t k = 0; k < count; k += 4) {
-        seen = seen | ((results[k] | results[k + 1]) | (results[k + 2] | results[k + 3]));
-      }
+      seen = seen | ((results[0] | results[1]) | (results[2] | results[3]));
     }
     if constexpr (Out == span_data::sums) {
       access::add(job, i, results);

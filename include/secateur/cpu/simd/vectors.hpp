@@ -159,7 +159,7 @@ struct vector_primitives {
   }
 
   /// The reverse, for four vectors whose lanes fit. The fields start at the first byte of `out`,
-  /// which is two vectors long.
+  /// and go on into a second vector if they need it.
   template <int Bits>
   SECATEUR_INLINE static void pack(const integers* four, integers* out) {
     bits_of<Real> lanes[4 * size];
