@@ -19,10 +19,18 @@ using __mmask32 = unsigned;
 using __mmask64 = unsigned long long;
 
 // SIMDe rounds these twice.
+#undef _mm256_fmadd_pd
 #undef _mm256_fmadd_ps
+#undef _mm256_fnmadd_ps
+#undef _mm512_fmadd_pd
 #undef _mm512_fmadd_ps
+#undef _mm512_fnmadd_ps
+#define _mm256_fmadd_pd stand_in::fused<__m256d>
 #define _mm256_fmadd_ps stand_in::fused<__m256>
+#define _mm256_fnmadd_ps(a, b, c) _mm256_fmadd_ps(-(a), b, c)
+#define _mm512_fmadd_pd stand_in::fused<__m512d>
 #define _mm512_fmadd_ps stand_in::fused<__m512>
+#define _mm512_fnmadd_ps(a, b, c) _mm512_fmadd_ps(-(a), b, c)
 
 // SIMDe forgets that a sign of 0 gives 0.
 #undef _mm256_sign_epi8
