@@ -18,6 +18,7 @@ def draw_series(axes: Axes, label: str, style: str, points: dict[int, Outcome]) 
         fmt=style,
         label=label,
         markersize=5,
+        zorder=3 if label.startswith("secateur") else 2,
         linewidth=1,
     )
 
@@ -37,7 +38,12 @@ def draw_panel(axes: Axes, rows: dict[int, Standings]) -> None:
     for at, one in rivals.items():
         rightmost = max(other.ratio.high for other in (one, *rows[at].ours))
         axes.annotate(
-            one.name, (rightmost, at), (5, 0), textcoords="offset points", va="center", size=7
+            one.name.strip("`"),
+            (rightmost, at),
+            (5, 0),
+            textcoords="offset points",
+            va="center",
+            size=7,
         )
     axes.set(xscale="log", xlabel="time in limits (less is better)")
     axes.margins(x=0.3)
@@ -48,7 +54,8 @@ def draw_panel(axes: Axes, rows: dict[int, Standings]) -> None:
 
 
 def draw(results: list[Standings], path: Path) -> None:
-    shown = [row for row in results if row.peers] or results
+    # Memory does not bound FPGM, whose ratio would stretch the axis.
+    shown = [row for row in results if row.peers and "fpgm" not in row.work] or results
     works = list(dict.fromkeys(row.work for row in shown))
     dtypes = [name for name in DTYPES if any(row.dtype == name for row in shown)]
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed"})
