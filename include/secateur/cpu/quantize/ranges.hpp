@@ -185,7 +185,8 @@ std::int64_t find_unit_ranges(cpu& ex, const Input& in, const tiling& units, val
     plan.widen(ex);
   }
   // Short runs have three extremes for each column, which pays only over several lines.
-  const bool by_columns = run < 64 && plan.unit_size >= 4 * run && in.values.is_contiguous();
+  const bool by_columns =
+      run < 64 && plan.unit_size >= (run == 1 ? 4 : 16 * run) && in.values.is_contiguous();
   const bool by_runs = run >= 64 || (run * size_of(in.values.dtype()) % 64 == 0 &&
                                      in.kept == nullptr && in.values.is_contiguous());
   const bool by_bits = (by_runs || by_columns) && in.values.dtype() != dtype::float64;

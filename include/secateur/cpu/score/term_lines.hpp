@@ -102,7 +102,17 @@ SECATEUR_INLINE void add_blocks(const Term& term, const std::byte* const* inputs
     const auto value = static_cast<double>(term(static_cast<double>(values)...));
     sum += value;
   };
-  for (std::int64_t column = 0; column < at.width; column += 64) {
+  // Any other term may be costly, so it is spared the lanes past the end of a line.
+  const std::int64_t in_blocks = adds_pairs<Isa, Term> ? at.width : at.width & -64;
+  for (std::int64_t line = 0; line < at.lines && in_blocks < at.width; ++line) {
+    for (std::int64_t column = in_blocks; column < at.width; ++column) {
+      const std::int64_t index = at.first + line * at.step + column;
+      const bool is_kept = !kept || kept[index];
+      add(sums[column],
+          (is_kept ? static_cast<real_of<T>>(load<T>(data[I] + index * width<T>)) : 0)...);
+    }
+  }
+  for (std::int64_t column = 0; column < in_blocks; column += 64) {
     const std::int64_t ahead = at.distance<T>(column);
     alignas(64) double own[64];
     copy_sums<Isa>(sums + column, own);
@@ -130,7 +140,7 @@ SECATEUR_INLINE void add_blocks(const Term& term, const std::byte* const* inputs
 }
 
 /// Adds the terms of each line in turn to `sums`, one for each column, with pruned elements as +0.
-/// It reads and writes whole blocks of 64. The portable set must be given 16-bit types as floats.
+/// It may read and write whole blocks of 64. The portable set must be given 16-bit types as floats.
 template <class T, std::size_t Count, class Term>
 void add_term_lines(instruction_set set, const Term& term, const std::byte* const (&inputs)[Count],
                     bit_reader kept, const line_group& at, double* sums) {

@@ -45,7 +45,7 @@ void add_terms(instruction_set set, const term_source& source, std::int64_t firs
     sums += fold ? 0 : whole;
     alignas(64) double before[64];
     copy_sums<portable>(sums, before);
-    add_term_lines<T>(set, field.term, tiles.data, {}, {0, 64, 1, 0, 0}, sums);
+    add_term_lines<T>(set, field.term, tiles.data, {}, {0, count - whole, 1, 0, 0}, sums);
     std::copy(before + (count - whole), before + 64, sums + (count - whole));
   }
 }
