@@ -119,6 +119,8 @@ TEST_CASE("a limit takes a tensor's axes in any order, and refuses what it canno
   const tensor_view<const float> fixed{values, {12}};
   CHECK_ERROR("fill their memory", kit::bytes(tensor_view{values, {4, 3}, {6, 1}}));
   CHECK_ERROR("fill their memory", kit::bytes(tensor_view{values, {4, 6}, {0, 1}}));
+  CHECK_ERROR("fill their memory", kit::bytes(tensor_view{values, {2, 2}, {0, 3}}));
+  CHECK_ERROR("fill their memory", kit::bytes(tensor_view{values, {2, 2, 2}, {3, 3, 1}}));
   CHECK_ERROR("null pointer", kit::bytes(static_cast<float*>(nullptr), 4));
   CHECK_ERROR("no bytes", kit::read(ex, {{values, 0}}));
   CHECK_ERROR("read-only", kit::scale(ex, {fixed}));
@@ -128,6 +130,26 @@ TEST_CASE("a limit takes a tensor's axes in any order, and refuses what it canno
   CHECK_ERROR("overlaps", kit::combine(ex, fixed, fixed, {values + 11, 12}));
   CHECK_ERROR("0 bytes", kit::cold(ex, 0));
   CHECK_ERROR("negative", kit::share(ex, -1, [](std::int64_t, std::int64_t) {}));
+}
+
+TEST_CASE("memory that tensors share counts once towards a limit") {
+  secateur::cpu ex{{.threads = 1}};
+  std::mt19937 random(3);
+  char memory[60] = {};
+  for (int i = 0; i < 50; ++i) {
+    std::vector<kit::bytes> tensors{{memory + 30, 1}};
+    std::set<std::int64_t> covered{30};
+    for (int left = 4; left > 0; --left) {
+      const auto first = static_cast<std::int64_t>(random() % 40);
+      const auto count = static_cast<std::int64_t>(random() % 20);
+      tensors.emplace_back(memory + first, count);
+      for (std::int64_t at = first; at < first + count; ++at) {
+        covered.insert(at);
+      }
+    }
+    CHECK(kit::read(ex, tensors).bytes == std::ssize(covered));
+    CHECK(kit::scale(ex, tensors).bytes == 2 * std::ssize(covered));
+  }
 }
 
 TEST_CASE("share gives out each index once, and emptying the caches keeps its memory") {

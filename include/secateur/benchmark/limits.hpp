@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <functional>
 #include <initializer_list>
 #include <memory>
@@ -45,14 +46,25 @@ class bytes {
  private:
   bytes(const detail::layout& view, const std::byte* data, std::int64_t width, bool is_writable)
       : data_(data), size_(view.size() * width), is_writable_(is_writable) {
-    if (size_ > 0) {
-      const detail::offset_range range = detail::offsets_of(view);
-      if (range.last - range.first != view.size()) {
+    if (size_ == 0) {
+      return;
+    }
+    std::vector<std::pair<std::int64_t, std::int64_t>> axes;  // each one's step and extent
+    for (int axis = 0; axis < view.rank(); ++axis) {
+      if (view.extent(axis) > 1) {
+        axes.emplace_back(std::abs(view.stride(axis)), view.extent(axis));
+      }
+    }
+    std::sort(axes.begin(), axes.end());
+    std::int64_t filled = 1;
+    for (const auto& [step, extent] : axes) {
+      if (step != filled) {
         detail::fail("a limit needs elements that fill their memory, but was given shape ",
                      view.shape(), " with strides ", view.strides());
       }
-      data_ += range.first * width;
+      filled *= extent;
     }
+    data_ += detail::offsets_of(view).first * width;
   }
 
   const std::byte* data_;
@@ -116,6 +128,24 @@ inline bench::limit limit_of(cpu& ex, const char* name, pass_regions regions, in
   return made;
 }
 
+/// Takes once what tensors share, as tied weights do.
+inline pass_regions distinct_regions(std::vector<bench::bytes> tensors, bool in_place) {
+  const std::less<> before;
+  std::sort(tensors.begin(), tensors.end(),
+            [&](const auto& a, const auto& b) { return before(a.data(), b.data()); });
+  pass_regions regions;
+  const std::byte* taken = nullptr;
+  for (const bench::bytes& one : tensors) {
+    const pass_region whole{one.size(), one.data(), nullptr,
+                            in_place ? one.writable_data() : nullptr};
+    if (const std::byte* const end = one.data() + one.size(); before(taken, end)) {
+      regions.add(whole.part(before(one.data(), taken) ? taken - one.data() : 0, one.size()));
+      taken = end;
+    }
+  }
+  return regions;
+}
+
 inline void require_output_for(const char* name, const bench::bytes& in, const bench::bytes& out,
                                bool may_be_same) {
   if (in.size() != out.size()) {
@@ -136,23 +166,18 @@ inline void require_output_for(const char* name, const bench::bytes& in, const b
 // it.
 namespace bench {
 
-/// The limit of work that reads each of these tensors once, and writes little.
+/// The limit of work that reads each of these tensors once, and writes little. Memory that
+/// several of them share counts once, here and in `scale`.
 inline limit read(cpu& ex, const std::vector<bytes>& tensors) {
-  detail::pass_regions regions;
-  for (const bytes& one : tensors) {
-    regions.add({one.size(), one.data()});
-  }
-  return detail::limit_of(ex, "read", std::move(regions), 1, {detail::pass_stores::plain});
+  return detail::limit_of(ex, "read", detail::distinct_regions(tensors, false), 1,
+                          {detail::pass_stores::plain});
 }
 
 /// The limit of work that rewrites these tensors in place. It leaves their values as they are.
 inline limit scale(cpu& ex, const std::vector<bytes>& tensors) {
   using enum detail::pass_stores;
-  detail::pass_regions regions;
-  for (const bytes& one : tensors) {
-    regions.add({one.size(), one.data(), nullptr, one.writable_data()});
-  }
-  return detail::limit_of(ex, "scale", std::move(regions), 2, {plain, past_cache});
+  return detail::limit_of(ex, "scale", detail::distinct_regions(tensors, true), 2,
+                          {plain, past_cache});
 }
 
 /// The limit of work that reads one tensor and writes another as large. It overwrites `to`.
