@@ -115,15 +115,17 @@ TEST_CASE("every item is done once, by helpers that are awake, asleep or falling
   }
 }
 
-TEST_CASE("long work wakes every helper, though it has few elements") {
+TEST_CASE("long work wakes every helper, though it has few elements or starts with free ones") {
   sec::cpu ex{{.threads = 3}};
-  for (int call = 0; call < 3; ++call) {
+  for (const std::int64_t free_items : {0, 0, 100}) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
     std::mutex guard;
     std::set<std::thread::id> threads;
-    sec::detail::parallel_for(ex, {ex, 1000, 1000}, [&](int, std::int64_t first, std::int64_t) {
-      // All but the first range wait for the other threads, for a minute at most.
-      for (int i = 0; i < (first == 0 ? 1 : 60'000); ++i) {
+    std::atomic<bool> has_begun = false;
+    sec::detail::parallel_for(ex, {ex, 1000, 1000}, [&](int, std::int64_t, std::int64_t last) {
+      // All but the first slow range wait for the other threads, for a minute at most.
+      const int waits = last <= free_items ? 0 : has_begun.exchange(true) ? 60'000 : 1;
+      for (int i = 0; i < waits; ++i) {
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
         const std::lock_guard lock(guard);
         if (threads.insert(std::this_thread::get_id()); threads.size() == 3) {

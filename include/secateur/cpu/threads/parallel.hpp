@@ -8,6 +8,7 @@
 #include <limits>
 #include <optional>
 #include <type_traits>
+#include <utility>
 
 #include "secateur/core/shape.hpp"
 #include "secateur/cpu/executor.hpp"
@@ -80,31 +81,41 @@ inline void run_on_lent_pool(cpu_state& state, int count, cpu_task task) {
 }
 
 /// Small work may not repay other threads, and an element costs a hundred times more in one kernel
-/// than in another. So the caller times the first items. Returns their number, and lowers `work`
-/// to the workers that the rest is worth.
+/// than in another. So the caller times the first items, and goes on alone for as long as the rest
+/// seems short. Returns how many it has done, and lowers `work` to the workers that are worth it.
 inline std::int64_t try_alone(cpu_state& state, work_split& work, const void* body,
                               range_function call) {
   const int ready = state.options.pool ? work.workers : state.pool.awake() + 1;
-  const bool is_small = ready < work.workers ? work.items < 256 * work.grain
-                                             : work.items < 8 * work.grain && work.items >= 8;
-  if (!is_small || !work.is_fine || work.items == 0) {
+  if (!work.is_fine || work.items < 8 ||
+      work.items >= (ready < work.workers ? 256 : 8) * work.grain) {
     return 0;
   }
-  const std::int64_t tried = std::min(work.items, ceil_div(work.grain, 4) + work.items / 64);
-  const auto start = thread_pool::clock::now();
-  call(body, 0, 0, tried);
-  const auto now = thread_pool::clock::now();
-  const auto rest = (now - start) * (work.items - tried) / tried;
   // As shipped this is 4 microseconds. A helper that is awake costs the caller about 1, and one
   // that sleeps costs 20 and comes 100 late.
   const std::chrono::nanoseconds worth_sharing(state.tuning.task_elements / 8);
-  if (rest < worth_sharing) {
-    work.workers = 1;
-  } else if (ready < work.workers && !state.pool.repays_waking(now, rest, 64 * worth_sharing)) {
-    work.workers = ready;
+  const std::chrono::nanoseconds worth_waking = 64 * worth_sharing;
+  std::int64_t done = 0;
+  auto start = thread_pool::clock::now();
+  for (std::int64_t step = ceil_div(work.grain, 4) + work.items / 64; done < work.items;
+       step = std::max(step, ceil_div(work.items, 4))) {
+    const std::int64_t first = std::exchange(done, std::min(work.items, done + step));
+    call(body, 0, first, done);
+    const auto now = thread_pool::clock::now();
+    const auto rest = (now - std::exchange(start, now)) * (work.items - done) / (done - first);
+    if (rest < worth_sharing) {
+      continue;
+    }
+    const bool wakes =
+        ready >= work.workers ||
+        (first == 0 ? state.pool.repays_waking(now, rest, worth_waking) : rest >= worth_waking);
+    if (wakes || ready > 1) {
+      work.workers = wakes ? work.workers : ready;
+      work.grain = std::clamp<std::int64_t>((work.items - done) / work.workers, 1, work.grain);
+      return done;
+    }
   }
-  work.grain = std::clamp<std::int64_t>((work.items - tried) / work.workers, 1, work.grain);
-  return tried;
+  work.workers = 1;
+  return done;
 }
 
 /// Not inlined, or the compiler would build each body a second time for one worker.
