@@ -36,11 +36,12 @@ function(find_json)
   execute_process(COMMAND ${Python_EXECUTABLE} -c [[
 from importlib.metadata import files
 own = {one.name: one.locate() for one in files("nlohmann-json")}
-print(own["json.hpp"].parents[1], own["LICENSE"], sep=";", end="")]]
-    OUTPUT_VARIABLE found ERROR_QUIET)
-  list(POP_FRONT found json_headers json_licence)
+print(own["json.hpp"].parents[1], end="")]]
+    OUTPUT_VARIABLE json_headers ERROR_QUIET)
   if(json_headers)
     require_released_json(${json_headers})
+    # That package has only its own licence, and not the library's.
+    set(json_licence ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/nlohmann_json.LICENSE)
   else()
     find_installed(json nlohmann/json.hpp nlohmann-json3-dev nlohmann-json json-devel)
   endif()
