@@ -23,6 +23,7 @@ SECATEUR_INLINE void map_word_range(const Map& map, std::int64_t first, std::int
   // `out` can be an input, but only word for word.
   constexpr std::int64_t step = 32;
   for (; first + step <= last; first += step) {
+    (prefetch<step * 8>(inputs + first * 8), ...);
     SECATEUR_INDEPENDENT
     for (std::int64_t i = 0; i < step; ++i) {
       out[first + i] = map(load<std::uint64_t>(inputs + (first + i) * 8)...);
@@ -51,7 +52,17 @@ std::uint64_t sum_mask_words(cpu& ex, Term term, const First& bits, const Rest&.
   parallel_for(ex, work, [&](int, std::int64_t first, std::int64_t last) {
     total += dispatch(ex.instructions(), [&](auto /*isa*/) {
       std::uint64_t sum = 0;
-      for (std::int64_t i = first; i < last; ++i) {
+      std::int64_t i = first;
+      for (const std::int64_t whole = std::min(last, bits.size() / 64); i + 8 <= whole; i += 8) {
+        prefetch<64>(bits.data() + 8 * i);
+        (prefetch<64>(others.data() + 8 * i), ...);
+        SECATEUR_UNROLL
+        for (std::int64_t j = i; j < i + 8; ++j) {
+          sum += term(j, load<std::uint64_t>(bits.data() + 8 * j),
+                      load<std::uint64_t>(others.data() + 8 * j)...);
+        }
+      }
+      for (; i < last; ++i) {
         sum += term(i, bits.word(i), others.word(i)...);
       }
       return sum;

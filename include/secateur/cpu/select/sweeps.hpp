@@ -190,6 +190,12 @@ class lowest_selector {
   sweep_counts sweep_chunk(const chunk& one, workspace& space, const sweep_limits<Key>& limits,
                            bool collect) const {
     const key_source<Key>& source = *one.source;
+    if (limits.low < limits.high && limits.high == pruned_key<Key>) {
+      // The band is all that is pruned, so counting the rest will do.
+      sweep_counts rest = sweep_chunk(one, space, {limits.high, limits.high, limits.high}, false);
+      rest.inside = one.size() - rest.above;
+      return rest;
+    }
     sweep_counts total;
     // Stored keys are swept where they lie, unless the pruned ones could be in the band.
     bool direct = source.kept_words == nullptr || limits.low >= pruned_key<Key>;
