@@ -51,7 +51,7 @@ class bundle_lead {
   std::int64_t turn_ = 0;
 };
 
-/// For M lines and 0 < n < M.
+/// For M lines, and an n of at most M.
 template <class Isa, int M, class Key>
 SECATEUR_INLINE bool keep_in_few_lines(line_bundle<Key> in, Key infinity, int n,
                                        std::uint64_t* words, std::int64_t pitch) {
@@ -144,14 +144,14 @@ SECATEUR_INLINE bool keep_in_any_lines(line_bundle<Key> in, Key infinity, int n,
 template <class Key>
 bool keep_in_lines(instruction_set set, const line_bundle<Key>& in, Key infinity, int n,
                    std::uint64_t* words, std::int64_t pitch) {
-  if (in.lines == 4 && n > 0 && n < 4) {
+  if (in.lines == 4 && n <= 4) {
     return dispatch(set, [&](auto isa) {
       return keep_in_few_lines<decltype(isa), 4>(in, infinity, n, words, pitch);
     });
   }
   // Its 28 matches take long to compile, so the rarer keys and the portable set go without.
   if constexpr (sizeof(Key) < 8) {
-    if (in.lines == 8 && n > 0 && n < 8 && set != instruction_set::portable) {
+    if (in.lines == 8 && n <= 8 && set != instruction_set::portable) {
       bool nan = false;
       dispatch<false>(set, [&](auto isa) {
         nan = keep_in_few_lines<decltype(isa), 8>(in, infinity, n, words, pitch);

@@ -37,11 +37,11 @@ SECATEUR_INLINE void play_gap(const block_of<Isa, Key>& block, key_span<Key> key
 class referee {
  public:
   SECATEUR_INLINE explicit referee(int n)
-      : ones_(plane(n, 1)), twos_(plane(n, 2)), fours_(plane(n, 4)) {}
+      : ones_(plane(n, 1)), twos_(plane(n, 2)), fours_(plane(n, 4)), eights_(plane(n, 8)) {}
 
   SECATEUR_INLINE std::uint64_t operator()(const std::uint64_t (&wins)[3]) const {
     const sum all = add(wins[0], wins[1], wins[2]);
-    return add(all.high, twos_, all.low & ones_).high;
+    return add(all.high, twos_, all.low & ones_).high | fours_;
   }
 
   SECATEUR_INLINE std::uint64_t operator()(const std::uint64_t (&wins)[7]) const {
@@ -49,7 +49,7 @@ class referee {
     const sum second = add(wins[3], wins[4], wins[5]);
     const sum lows = add(first.low, second.low, wins[6]);
     const sum highs = add(first.high, second.high, lows.high);
-    return add(highs.high, fours_, add(highs.low, twos_, lows.low & ones_).high).high;
+    return add(highs.high, fours_, add(highs.low, twos_, lows.low & ones_).high).high | eights_;
   }
 
  private:
@@ -67,6 +67,7 @@ class referee {
   std::uint64_t ones_;
   std::uint64_t twos_;
   std::uint64_t fours_;
+  std::uint64_t eights_;
 };
 
 template <class Isa, int M, class Key, int... Gaps>
@@ -89,7 +90,7 @@ SECATEUR_INLINE bool keep_in_blocks(key_span<Key> keys, Key infinity, int n, std
   return peak.above(infinity) != 0;
 }
 
-/// Keeps n of every m keys, for 0 < n < m. Returns whether it met a NaN.
+/// Keeps n of every m keys. Returns whether it met a NaN.
 template <class Key>
 bool keep_in_runs(instruction_set set, key_span<Key> keys, Key infinity, int n, int m,
                   std::uint64_t* words) {

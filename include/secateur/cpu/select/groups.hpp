@@ -98,7 +98,7 @@ class group_selector {
   /// Returns false if a key is NaN.
   bool run() {
     clear_padding(result_, source_.size);
-    if ((m_ == 4 || m_ == 8) && n_ > 0 && n_ < m_ && along_.inner == 1 && along_.extent % m_ == 0) {
+    if ((m_ == 4 || m_ == 8) && along_.inner == 1 && along_.extent % m_ == 0) {
       select_in_runs();
     } else if (along_.inner < 256 && m_ * along_.inner <= group_tile::capacity) {
       select_in_whole_slabs();

@@ -34,7 +34,7 @@ class lowest_selector {
         keys_(keys),
         work_(split(ex, keys)),
         most_workers_(work_.workers),
-        capacity_(keys.size() / (sizeof(Key) == 8 ? 64 : 32) + tuning_of(ex).spare_band),
+        capacity_(longest_band()),
         chunks_(scratch_.take<chunk>(work_.items)),
         band_(scratch_.take<Key>(key_room(capacity_))),
         places_(scratch_.take<std::uint16_t>(capacity_)),
@@ -133,6 +133,11 @@ class lowest_selector {
     std::uint16_t places[key_room(chunk_size)];
   };
 
+  /// A band that is longer takes more time to list than a second sweep.
+  [[nodiscard]] std::int64_t longest_band() const {
+    return keys_.size() / (sizeof(Key) == 8 ? 64 : 32) + tuning_of(ex_).spare_band;
+  }
+
   static work_split split(cpu& ex, const key_sequence<Key>& keys) {
     std::int64_t count = 0;
     for (std::int64_t t = 0; t < keys.tensors; ++t) {
@@ -165,7 +170,7 @@ class lowest_selector {
   bool try_sample(std::int64_t k, bracket<Key>& known) {
     scratch_scope scratch(ex_);
     const bracket_plan<Key> plan =
-        plan_brackets(ex_, key_sample(ex_, scratch, keys_), keys_.size(), k, capacity_);
+        plan_brackets(ex_, key_sample(ex_, scratch, keys_), keys_.size(), k, longest_band());
     for (int i = plan.likeliest; i >= 0 && i < plan.brackets;) {
       const bracket<Key> swept = sweep(plan.edges[i], plan.guess, plan.edges[i + 1]);
       if (nan_ || finish(swept, k)) {
