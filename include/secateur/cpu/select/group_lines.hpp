@@ -31,7 +31,7 @@ template <class Key>
 class bundle_lead {
  public:
   SECATEUR_INLINE explicit bundle_lead(const line_bundle<Key>& in) {
-    const std::int64_t lead = std::max<std::int64_t>(stream_distance / in.lines, 256) / width<Key>;
+    const std::int64_t lead = std::max<std::int64_t>(tile_size / in.lines, 128);
     if (in.left > 0) {
       const std::int64_t slabs = lead / in.pitch;
       near_ = (slabs * in.lines * in.pitch + lead % in.pitch) * width<Key>;
